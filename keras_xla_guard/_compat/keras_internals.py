@@ -1,0 +1,59 @@
+"""Every private Keras name that the guard uses."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_LOOPS = ("fit", "evaluate", "predict")
+
+
+@contextlib.contextmanager
+def jit_compile_off(model: Any) -> Iterator[None]:
+    """Make Keras build plain functions. The public setter would refuse to put True back."""
+    before = model._jit_compile
+    object.__setattr__(model, "_jit_compile", False)
+    try:
+        yield
+    finally:
+        object.__setattr__(model, "_jit_compile", before)
+
+
+def is_trainer_file(filename: str) -> bool:
+    return filename.replace("\\", "/").endswith("keras/src/backend/tensorflow/trainer.py")
+
+
+def _running_loops() -> Iterator[dict[str, Any]]:
+    """The local names of each `fit`, `evaluate` or `predict` on the stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in _LOOPS and is_trainer_file(frame.f_code.co_filename):
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+def progress_bar_is_mid_line() -> bool:
+    for names in _running_loops():
+        logger = getattr(names.get("callbacks"), "_progbar", None)
+        bar = getattr(logger, "progbar", None)
+        if getattr(bar, "_dynamic_display", False) and getattr(bar, "_prev_total_width", 0):
+            # The next redraw must not erase the message as if it were the old bar.
+            bar._prev_total_width = 0  # type: ignore[union-attr]
+            return True
+    return False
+
+
+def planned_calls() -> int | None:
+    """How often the running Keras loop will still call its step function, if it knows."""
+    loops = list(_running_loops())
+    if not loops:
+        return None
+    batches = getattr(loops[0].get("epoch_iterator"), "num_batches", None)
+    if not batches or batches < 0:
+        return None
+    epochs = loops[-1].get("epochs", 1) - loops[-1].get("epoch", 0)
+    per_call = getattr(loops[0].get("self"), "steps_per_execution", 1) or 1
+    return max(1, batches * max(1, epochs) // per_call)

@@ -1,0 +1,1 @@
+"""Stage 2: which ops XLA cannot or must not take, and why."""

@@ -1,0 +1,51 @@
+"""Ops that XLA lists, or would be asked for, but must not be given as they are."""
+
+from __future__ import annotations
+
+import re
+
+from keras_xla_guard._graph.ir import Node
+
+# The size of the result depends on the values of the inputs. XLA's dynamic shapes give wrong
+# results or abort the process, so these are padded or stay outside.
+DATA_SIZED = frozenset(
+    """Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff
+    NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5""".split()
+)
+# Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
+NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})
+# Pooling ops whose plain GPU kernel refuses under op determinism as well.
+NONDETERMINISTIC_ON_GPU = frozenset({"MaxPoolGradWithArgmax"})
+# Results with a free sign or order, which differ between libraries; kernels that skip a check
+# for a singular matrix or a bad index; and state that XLA cannot share with a plain kernel.
+_UNSAFE = re.compile(
+    r"""(Svd|SelfAdjointEigV2|Qr|MatrixInverse|MatrixSolve|TridiagonalSolve|ApproxTopK
+    |NonMaxSuppressionV4|SparseToDense|Bincount|DenseBincount|UnravelIndex|Empty|DeviceIndex
+    |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2)$""",
+    re.VERBOSE,
+)
+_SAMPLERS = re.compile(
+    r"Random(?!GammaGrad)|Multinomial|TruncatedNormal|CandidateSampler|^Stateful(Uniform|Standard)"
+    r"|SampleDistortedBoundingBox|StatelessShuffle|StochasticCast"
+)
+
+
+def is_sampler(node: Node) -> bool:
+    return bool(_SAMPLERS.search(node.op))
+
+
+def is_unsafe(node: Node) -> bool:
+    return bool(_UNSAFE.match(node.op))
+
+
+def is_collective(node: Node) -> bool:
+    return node.op.startswith(("Collective", "Nccl"))
+
+
+def is_pipeline(node: Node) -> bool:
+    return "Iterator" in node.op or "Dataset" in node.op or node.op == "OptionalHasValue"
+
+
+def keeps_a_seeded_stream(node: Node) -> bool:
+    """Whether the plain kernel has a place in a seeded stream that no other function can share."""
+    return "seed2" in node.attrs and bool(node.attrs["seed"].i or node.attrs["seed2"].i)

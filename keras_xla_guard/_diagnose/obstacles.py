@@ -1,0 +1,100 @@
+"""Names the reason, if there is one, why an op cannot go into XLA as it is."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from keras_xla_guard._diagnose import hazards, kernels
+from keras_xla_guard._diagnose.target import Devices, Target, device_type
+from keras_xla_guard._graph.ir import PYTHON_CALLS, Graph, Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
+    # The id of a finding. It is empty where there is nothing to tell the user.
+    id: str
+    detail: str = ""
+    # Whether a rewrite may lift it.
+    is_repairable: bool = False
+
+
+def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obstacle]:
+    """The obstacles of single ops, at any depth. Loops and branches are judged by their parts."""
+    obstacles = {}
+    for inner in graph.graphs():
+        messages = assertion_messages(inner)
+        for node in inner.nodes:
+            if not node.bodies and node.op != "Const" and node not in messages:
+                obstacle = _variable_obstacle(node, devices) or _op_obstacle(
+                    node, device_type(devices[node]), target.deterministic
+                )
+                if obstacle is not None:
+                    obstacles[node] = obstacle
+    return obstacles
+
+
+def assertion_messages(graph: Graph) -> dict[Node, Node]:
+    """The string ops that only word a failed assertion, each with that assertion.
+
+    XLA never sees them: a region whose check fails is run again plain, to raise the error.
+    """
+    users = graph.users()
+    returned = {value.node for value in graph.results}
+    messages: dict[Node, Node] = {}
+    for node in reversed(graph.nodes):
+        if node.dtypes == [tf.string] and node not in returned and not node.is_stateful:
+            readers = [messages.get(user, user) for user in users.get(node.outputs[0], [])]
+            if readers and all(reader.op == "Assert" for reader in readers) and not node.bodies:
+                messages[node] = readers[0]
+    return messages
+
+
+def _variable_obstacle(node: Node, devices: Devices) -> Obstacle | None:
+    if "Variable" not in node.op and not node.op.startswith("Resource"):
+        return None
+    for handle in node.inputs:
+        if handle.dtype == tf.resource:
+            if not handle.shape.is_fully_defined():
+                return Obstacle("variable-shape")
+            if devices.of_variable(handle) != devices[node]:
+                return Obstacle("other-device")
+    return None
+
+
+def _op_obstacle(node: Node, device: str, deterministic: bool) -> Obstacle | None:
+    if node.op in ("Assert", "NoOp"):
+        return None
+    if node.op in PYTHON_CALLS:
+        return Obstacle("python-callback")
+    if hazards.is_pipeline(node):
+        return Obstacle("input-pipeline")
+    if hazards.is_collective(node):
+        return Obstacle("collective")
+    if "Table" in node.op:
+        return Obstacle("lookup-table")
+    if tf.string in node.dtypes or any(value.dtype == tf.string for value in node.inputs):
+        return Obstacle("side-effect" if node.has_effect else "string-op")
+    if node.op.startswith("Optional"):
+        return None
+    if node.op in hazards.DATA_SIZED:
+        return Obstacle("dynamic-size")
+    if deterministic and node.op in hazards.NONDETERMINISTIC_POOLING:
+        return Obstacle("nondeterministic-op", is_repairable=True)
+    if hazards.is_sampler(node) and not node.always_compiled:
+        return Obstacle("random-sampler", is_repairable=True)
+    if not kernels.has_xla_kernel(node, device):
+        if node.has_effect and not node.op.startswith(("Resource", "CheckNumerics")):
+            return Obstacle("side-effect")
+        return Obstacle("no-kernel", _dtype_detail(node, device), is_repairable=True)
+    if hazards.is_unsafe(node) and not node.always_compiled:
+        return Obstacle("unsafe-op", is_repairable=True)
+    return None
+
+
+def _dtype_detail(node: Node, device: str) -> str:
+    if not kernels.lacks_only_the_dtype(node, device):
+        return ""
+    dtypes = sorted({dtype.name for dtype in [v.dtype for v in node.inputs] + node.dtypes})
+    return f"It has one for other types than {' and '.join(dtypes)}."

@@ -1,0 +1,70 @@
+"""The device and the settings that a plan is made for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import Graph, Node, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    # Where ops go that name no device, in full.
+    default_device: str
+    deterministic: bool
+    # Where each variable lives, by its argument of the traced graph.
+    variable_devices: Mapping[Node, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def device_type(self) -> str:
+        return device_type(self.default_device)
+
+
+@functools.cache
+def device_type(device: str) -> str:
+    return tf.DeviceSpec.from_string(device).device_type or ""
+
+
+@functools.cache
+def complete_device(device: str, default: str) -> str:
+    given, fallback = tf.DeviceSpec.from_string(device), tf.DeviceSpec.from_string(default)
+    if given.device_type not in (None, fallback.device_type) and given.device_index is None:
+        given = given.replace(device_index=0)
+    return fallback.make_merged_spec(given).to_string()
+
+
+class Devices:
+    """The device of every node, nested ones included."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target = target
+        self._nodes: dict[Node, str] = {}
+        self._handles = {Value(arg): device for arg, device in target.variable_devices.items()}
+        self._visit(graph, target.default_device)
+
+    def __getitem__(self, node: Node) -> str:
+        return self._nodes[node]
+
+    def of_variable(self, handle: Value) -> str | None:
+        return self._handles.get(handle)
+
+    def _visit(self, graph: Graph, default: str) -> None:
+        for node in graph.nodes:
+            device = complete_device(node.device, default) if node.device else None
+            self._nodes[node] = device or self._nearest(node, default)
+            for body in node.bodies:
+                for arg, operand in zip(body.args, node.operands, strict=True):
+                    if operand in self._handles:
+                        self._handles[Value(arg)] = self._handles[operand]
+                self._visit(body, self._nodes[node])
+
+    def _nearest(self, node: Node, default: str) -> str:
+        """With several replicas, an op without a device stays beside its inputs."""
+        near = [self._handles.get(value) for value in node.inputs]
+        near += [self._nodes.get(value.node) for value in node.inputs if value.node.op != "Const"]
+        alike = (d for d in near if d and device_type(d) == device_type(default))
+        return next(alike, default)

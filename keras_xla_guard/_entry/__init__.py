@@ -1,0 +1,1 @@
+"""The public entry points: thin adapters over one guarded function."""

@@ -1,0 +1,1 @@
+"""The graph form that every stage reads and writes."""

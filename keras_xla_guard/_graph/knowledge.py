@@ -1,0 +1,57 @@
+"""Which values follow from constants and shapes alone, so that XLA knows them as it compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.containers import Containers
+from keras_xla_guard._graph.ir import LOOPS, PYTHON_CALLS, Graph, Node, Value, is_invariant
+
+MEASURES = frozenset(
+    "Shape ShapeN Size Rank VariableShape ZerosLike OnesLike TensorListLength "
+    "TensorListElementShape".split()
+)
+
+
+class Knowledge:
+    def __init__(self, graph: Graph, known_args: Iterable[Node] = ()) -> None:
+        self.containers = Containers(graph)
+        self._known = {Value(arg) for arg in known_args}
+        # For each argument of a body that is the same in every iteration: the value outside.
+        self.outer_value: dict[Value, Value] = {}
+        self._visit(graph)
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._known
+
+    def _visit(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.bodies:
+                self._enter(node)
+            else:
+                self._known.update(value for value in node.outputs if self._follows(value))
+
+    def _enter(self, node: Node) -> None:
+        for body in node.bodies:
+            for index, operand in enumerate(node.operands):
+                if node.op not in LOOPS or is_invariant(node, index):
+                    self.outer_value[Value(body.args[index])] = operand
+                    if operand in self._known:
+                        self._known.add(Value(body.args[index]))
+            self._visit(body)
+
+    def _follows(self, value: Value) -> bool:
+        node = value.node
+        if value.dtype in (tf.variant, tf.resource):
+            return False
+        if node.op in MEASURES:
+            return True
+        container = self.containers.loaded_from(value)
+        if container is not None:
+            saved = container.is_plain_storage and value.dtype in (tf.int32, tf.int64)
+            return saved and all(item in self._known for item in container.items)
+        if node.op in PYTHON_CALLS or node.is_stateful:
+            return False
+        return all(other in self._known for other in node.inputs)

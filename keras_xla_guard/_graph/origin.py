@@ -1,0 +1,88 @@
+"""Where an op came from: its layer and the user's source line."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import linecache
+import os
+import re
+import sysconfig
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._report.findings import Source
+
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerRef:
+    """A layer, without keeping it alive."""
+
+    name: str
+    identity: int
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Origin:
+    op: Any = None
+    # The op's name, after the names of the calls, loops and branches around it.
+    path: str = ""
+    # Outermost first.
+    layers: tuple[LayerRef, ...] = ()
+    # Stands in when the op has no line of its own: its forward op, or else the call around it.
+    forward: Any = None
+    caller: Origin | None = None
+
+    @property
+    def is_gradient(self) -> bool:
+        return bool(_GRADIENT_SCOPE.search(self.path))
+
+    @property
+    def layer(self) -> str:
+        """The layer's name, after those of any inner models that hold it."""
+        names = [layer.name for layer in self.layers]
+        return "/".join(names[1:] or names)
+
+    def source(self) -> Source | None:
+        frames = _frames(self.forward or self.op)
+        outside = [frame for frame in frames if not frame.filename.startswith(_framework_dirs())]
+        own = [frame for frame in outside if not frame.filename.startswith(_installed_dirs())]
+        # A layer from another package is worth pointing at; the launcher of a script is not.
+        called_by_keras = outside[-1:] if outside and outside[-1].name == "call" else []
+        for frame in called_by_keras or own[-1:]:
+            text = linecache.getline(frame.filename, frame.lineno).strip()
+            return Source(frame.filename, frame.lineno, frame.name, text)
+        return self.caller.source() if self.caller else None
+
+    def is_keras_loop(self) -> bool:
+        """Whether Keras's own code for fetching batches made this op."""
+        frames = [f for f in _frames(self.op) if not f.filename.startswith(_framework_dirs()[:2])]
+        return bool(frames) and keras_internals.is_trainer_file(frames[-1].filename)
+
+
+def _frames(op: Any) -> list[Any]:
+    frames = (op.traceback or []) if op is not None else []
+    generated = ("<frozen", "<embedded")
+    return [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(generated) and "__autograph_generated" not in frame.filename
+    ]
+
+
+@functools.cache
+def _framework_dirs() -> tuple[str, ...]:
+    files = (os.path.dirname(__file__), tf.__file__, keras.__file__)
+    folders = [os.path.dirname(path) for path in files]
+    # Some Keras releases give the `api` folder as their own.
+    return tuple(re.sub(r"[\\/]api$", "", folder) + os.sep for folder in folders)
+
+
+@functools.cache
+def _installed_dirs() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))

@@ -1,0 +1,83 @@
+"""The keyword options that every entry point takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import numbers
+import os
+from typing import Any
+
+import keras
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "mode": ("auto", "xla", "strict", "off"),
+    "determinism": ("auto", "relax", "keep"),
+    "verify": (True, False),
+    "verbose": (0, 1, 2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mode: str = "auto"
+    determinism: str = "auto"
+    # Layers, layer names and op types.
+    outside: tuple[Any, ...] = ()
+    verify: bool = True
+    max_shapes: int = 16
+    cache_dir: str | None = None
+    verbose: int = 1
+
+    @property
+    def is_off(self) -> bool:
+        switch = os.environ.get("KERAS_XLA_GUARD", "").strip().lower()
+        return self.mode == "off" or switch == "off"
+
+
+def parse_options(given: dict[str, Any]) -> Options:
+    names = [field.name for field in dataclasses.fields(Options)]
+    for name, value in given.items():
+        if name not in names:
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"Unknown option {name!r}.{hint} The options are: {', '.join(names)}.")
+        if name in _CHOICES:
+            _check_choice(name, value)
+    cleaners = {"outside": _outside, "max_shapes": _max_shapes, "cache_dir": _cache_dir}
+    return Options(**{k: cleaners[k](v) if k in cleaners else v for k, v in given.items()})
+
+
+def _check_choice(name: str, value: Any) -> None:
+    if not isinstance(value, str | numbers.Integral) or value not in _CHOICES[name]:
+        allowed = ", ".join(repr(choice) for choice in _CHOICES[name])
+        raise ValueError(f"`{name}` must be one of {allowed}. Received: {name}={value!r}")
+
+
+def _outside(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    items = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    for item in items:
+        if not isinstance(item, str | keras.layers.Layer):
+            raise TypeError(
+                "`outside` takes layers, layer names and op types such as 'MaxPoolGrad'. "
+                f"Received: {item!r}"
+            )
+    return items
+
+
+def _max_shapes(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(
+            f"`max_shapes` must be a whole number, 1 or more. Received: max_shapes={value!r}"
+        )
+    return int(value)
+
+
+def _cache_dir(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise TypeError(f"`cache_dir` must be a folder's path or None. Received: {value!r}")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))

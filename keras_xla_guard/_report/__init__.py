@@ -1,0 +1,1 @@
+"""Findings as data, text and HTML. Imports no stage, and not TensorFlow."""

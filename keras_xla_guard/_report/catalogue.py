@@ -1,0 +1,266 @@
+"""The wording of each kind of finding. The ids are stable; docs/findings.md has an entry each."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    # "outside": the op runs outside XLA. "rewritten": it runs inside, in another form.
+    # "plain": more than an op runs without XLA. "note": nothing moved.
+    outcome: str
+    title: str
+    cause: str
+    action: str
+    advice: str
+    is_warning: bool = False
+
+
+_RAN_OUTSIDE = "Ran that op in plain TensorFlow, and compiled what is around it."
+_NOTHING = "Nothing is required."
+_REPORT_IT = "Training is not affected. Please report this to keras-xla-guard, with this message."
+
+
+def _outside(title: str, cause: str, advice: str = "", is_warning: bool = False) -> Kind:
+    advice = advice if is_warning else f"{_NOTHING} {advice}".strip()
+    return Kind("outside", title, cause, _RAN_OUTSIDE, advice, is_warning)
+
+
+KINDS = {
+    "python-callback": _outside(
+        "calls back into Python",
+        "XLA cannot compile {op} (tf.py_function or tf.numpy_function): it calls back into Python.",
+        "To compile the step as one region, write the function with keras.ops, or move the call "
+        "into your input pipeline.",
+    ),
+    "string-op": _outside(
+        "works on strings",
+        "XLA has no strings, and {op} works on them.",
+        "Text processing is faster still in your tf.data pipeline.",
+    ),
+    "lookup-table": _outside(
+        "uses a lookup table",
+        "XLA has no hash tables, and {op} uses one.",
+        "The lookup can also move into your tf.data pipeline.",
+    ),
+    "input-pipeline": _outside(
+        "reads from tf.data",
+        "XLA cannot run {op}, which is part of a tf.data pipeline.",
+        "To compile the whole step, fetch the batch outside it and pass it in.",
+    ),
+    "side-effect": _outside(
+        "has a side effect",
+        "XLA cannot run {op}, which prints, writes or keeps state outside variables.",
+        "To compile the step as one region, return the values and use them after it.",
+    ),
+    "no-kernel": _outside(
+        "has no XLA kernel",
+        "XLA has no kernel for {op} on this device.",
+        "A newer TensorFlow may have one.",
+    ),
+    "dynamic-size": _outside(
+        "has a size that depends on the data",
+        "The size of {op}'s result depends on the data, and XLA gets such sizes wrong.",
+        "To compile it, keep the full size and mask with keras.ops.where.",
+    ),
+    "random-sampler": _outside(
+        "draws other numbers in XLA",
+        "XLA would ignore the seed of {op}, or draw other numbers from it.",
+        "Uniform and normal draws do compile.",
+    ),
+    "nondeterministic-op": _outside(
+        "is not deterministic in XLA",
+        "Op determinism is on, and XLA has no deterministic {op}.",
+        'With determinism="relax" it compiles, but runs may differ in rounding.',
+    ),
+    "unsafe-op": _outside(
+        "behaves differently in XLA",
+        "XLA's {op} skips a check that TensorFlow makes, or differs on some inputs.",
+    ),
+    "collective": _outside(
+        "communicates between replicas",
+        "{op} communicates between replicas, which is left to TensorFlow.",
+    ),
+    "other-device": _outside(
+        "uses a variable on another device",
+        "{op} uses a variable on another device, which an XLA region cannot reach.",
+        "To compile it, create the variable on the device that trains. An int32 variable always "
+        "lives on the CPU; use int64.",
+    ),
+    "variable-shape": _outside(
+        "uses a variable that can change shape",
+        "{op} uses a variable whose shape can change, and XLA fixes a variable's shape.",
+        "To compile it, give the variable its largest shape and track how much of it is used.",
+    ),
+    "tensor-list": _outside(
+        "uses a tensor list that XLA cannot hold",
+        "XLA needs a TensorArray or a loop's saved states to have one fixed size and to stay "
+        "inside one region, and that of {op} does not.",
+        "Give the TensorArray a fixed size and one element shape.",
+    ),
+    "control-flow": Kind(
+        "outside",
+        "is run by TensorFlow",
+        "XLA cannot take this {op} as a whole.",
+        "Let TensorFlow run the loop or branch, and compiled the work inside it.",
+        f"{_NOTHING} A loop that compiles as a whole is faster.",
+    ),
+    "user-outside": _outside(
+        "is kept outside, as you asked",
+        "You asked to keep {op} outside XLA.",
+    ),
+    "compile-error": _outside(
+        "failed to compile",
+        "XLA failed to compile {op}.",
+        "A newer TensorFlow may compile it.",
+    ),
+    "wrong-result": _outside(
+        "gave a wrong result in XLA",
+        "XLA's result for {op} differs from plain TensorFlow's by more than rounding.",
+        "No step used the wrong result. Please report this, so that the op can be rewritten.",
+        is_warning=True,
+    ),
+    "pooling-rewritten": Kind(
+        "rewritten",
+        "was made deterministic",
+        "Op determinism is on, and XLA refuses its own {op}.",
+        "Replaced it with an exact, deterministic form that XLA compiles.",
+        _NOTHING,
+    ),
+    "random-rewritten": Kind(
+        "rewritten",
+        "draws the plain run's numbers",
+        "XLA would ignore the seed of {op}, or draw other numbers from it.",
+        "Made it draw the very numbers of the plain run, inside XLA.",
+        _NOTHING,
+    ),
+    "mask-padded": Kind(
+        "rewritten",
+        "was padded to a fixed size",
+        "The size of {op}'s result depends on the data.",
+        "Padded it to its largest size, and kept the padding out of every result.",
+        _NOTHING,
+    ),
+    "loop-bounded": Kind(
+        "rewritten",
+        "was given a bound",
+        "XLA needs a fixed tensor list size for this {op} loop, and the loop states none.",
+        "Worked out the number of iterations from the loop's counter, and compiled the loop.",
+        _NOTHING,
+    ),
+    "op-rewritten": Kind(
+        "rewritten",
+        "was rewritten for XLA",
+        "XLA lacks {op}, or computes it differently.",
+        "Replaced it with ops that give the same result and that XLA compiles.",
+        _NOTHING,
+    ),
+    "determinism-relaxed": Kind(
+        "rewritten",
+        "runs without op determinism",
+        "Op determinism is on, and XLA has no deterministic {op}.",
+        "Switched determinism off while that op alone compiled, then switched it back on.",
+        'Runs may differ in rounding. For repeatable runs, use determinism="keep".',
+        is_warning=True,
+    ),
+    "data-dependent-constant": Kind(
+        "note",
+        "takes a size from the data",
+        "XLA needs a size or axis of {op} at compile time, and it comes from the data.",
+        "Computed it first, and compiled once for each value that recurs.",
+        f"{_NOTHING} A fixed size compiles only once.",
+    ),
+    "varying-size": Kind(
+        "note",
+        "changes size from step to step",
+        "The sizes around {op} change from step to step.",
+        "Gave that part a region of its own, so that the rest compiles only once.",
+        f"{_NOTHING} Padding to a fixed size is faster.",
+    ),
+    "recompiled": Kind(
+        "note",
+        "A region was compiled again",
+        "XLA compiles a region for each shape of its inputs.",
+        "Compiled the shapes that came first or recur, and ran rare ones plain.",
+        f"{_NOTHING} Padding batches to a few fixed lengths saves compile time.",
+    ),
+    "shape-limit": Kind(
+        "plain",
+        "New shapes now run without XLA",
+        "A region has been compiled max_shapes times.",
+        "Kept the compiled shapes in XLA, and ran every other one plain.",
+        "Pad batches to a few fixed lengths, or raise max_shapes.",
+        is_warning=True,
+    ),
+    "not-verified": Kind(
+        "note",
+        "A region was not verified",
+        "There was too little memory to compare a region with the plain graph.",
+        "Ran the region in XLA without the comparison.",
+        "To verify it, run one step with a smaller batch.",
+        is_warning=True,
+    ),
+    "region-plain": Kind(
+        "plain",
+        "A region runs without XLA",
+        "XLA failed on a region, and no single op explains it.",
+        "Ran that region in plain TensorFlow. Other regions stay in XLA.",
+        _REPORT_IT,
+        is_warning=True,
+    ),
+    "shape-plain": Kind(
+        "plain",
+        "One input shape runs without XLA",
+        "A region got an empty tensor, which XLA often mishandles.",
+        "Ran that shape in plain TensorFlow. Other shapes stay in XLA.",
+        _NOTHING,
+    ),
+    "guard-fault": Kind(
+        "plain",
+        "The function runs without XLA",
+        "The guard itself failed.",
+        "Ran the function in plain TensorFlow. No step was lost or repeated.",
+        _REPORT_IT,
+        is_warning=True,
+    ),
+    "too-large": Kind(
+        "plain",
+        "The function runs without XLA",
+        "The graph is larger than the guard will plan.",
+        "Ran the function in plain TensorFlow.",
+        "A Python loop inside the step is the usual cause. Use keras.ops.scan or tf.while_loop.",
+        is_warning=True,
+    ),
+    "not-applicable": Kind(
+        "plain",
+        "The guard changes nothing",
+        "The guard does not apply here.",
+        "Left everything as it was.",
+        _NOTHING,
+        is_warning=True,
+    ),
+    "outside-unmatched": Kind(
+        "note",
+        "An entry of `outside` matched nothing",
+        "The step has no layer or op type by a name given in `outside`.",
+        "Went on without it.",
+        "Check the spelling against model.summary().",
+        is_warning=True,
+    ),
+    "cache-unusable": Kind(
+        "note",
+        "The plan cache could not be used",
+        "The cache_dir could not be read or written.",
+        "Planned from scratch.",
+        "Check the folder's permissions. Its files are safe to delete.",
+        is_warning=True,
+    ),
+    "plan-chosen": Kind(
+        "note",
+        "A plan was chosen",
+        "XLA is not always the fastest way to run a step.",
+        "Settled on the plan that is named above.",
+        f'{_NOTHING} mode="xla" compiles as much as it can, without timing.',
+    ),
+}

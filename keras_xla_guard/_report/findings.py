@@ -1,0 +1,46 @@
+"""What the guard found, as data."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from keras_xla_guard._report.catalogue import KINDS, Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    function: str
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One decision. Ops of one type from one line of one layer share a finding."""
+
+    id: str
+    op: str = ""
+    layer: str = ""
+    source: Source | None = None
+    # What is particular to this finding, as whole sentences.
+    detail: str = dataclasses.field(default="", compare=False)
+    count: int = dataclasses.field(default=1, compare=False)
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.id]
+
+    @property
+    def what_happened(self) -> str:
+        return f"{self.kind.cause.format(op=self.op)} {self.detail}".strip()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **dataclasses.asdict(self),
+            "outcome": self.kind.outcome,
+            "what_happened": self.what_happened,
+            "what_the_guard_did": self.kind.action,
+            "what_you_can_do": self.kind.advice,
+        }

@@ -1,0 +1,48 @@
+"""The report: what runs where in each guarded function, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from keras_xla_guard._report import text
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A snapshot. Print it, or take `to_dict()`."""
+
+    functions: tuple[FunctionReport, ...]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for function in self.functions for finding in function.findings]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as values that `json.dumps` takes."""
+        return {
+            "version": FORMAT_VERSION,
+            "functions": [function.to_dict() for function in self.functions],
+        }
+
+    def __str__(self) -> str:
+        if not self.functions:
+            return f"{text.PREFIX}no guarded step has run yet."
+        return "\n\n".join(text.function_in_full(function) for function in self.functions)
+
+    __repr__ = __str__
+
+
+class StrictModeError(RuntimeError):
+    """Raised under `mode="strict"` when something would run outside XLA."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f'mode="strict", but part of the step cannot run in XLA.\n\n{self.report}'

@@ -1,0 +1,117 @@
+"""Findings and summaries as text."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Sequence
+
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
+
+PREFIX = "keras_xla_guard: "
+_STEP_NAMES = {
+    "train": "the training step",
+    "test": "the evaluation step",
+    "predict": "the prediction step",
+    "model": "the model",
+}
+_MOST_SUMMARY_LINES = 10
+_MOST_PLACES = 8
+
+
+def printable(text: str) -> str:
+    """Users' text, unable to start a log line of its own or to steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def step_name(name: str) -> str:
+    return _STEP_NAMES.get(name) or f"`{printable(name)}`"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def headline(function: FunctionReport) -> str:
+    step, total = step_name(function.name), function.ops_in_xla + function.ops_outside
+    if not function.regions:
+        return f"{step} runs without XLA."
+    share = f"{function.ops_in_xla:,} of {count_of(total, 'op')}"
+    if not function.ops_outside:
+        share = f"all {total:,} ops" if total > 1 else "its one op"
+    checked = " Results match the plain graph." if function.verified else ""
+    return f"{step} runs {share} in XLA, as {count_of(function.regions, 'region')}.{checked}"
+
+
+def summary(function: FunctionReport, findings: Sequence[Finding]) -> str:
+    """The headline, and one line for each of `findings`."""
+    return f"{PREFIX}{headline(function)}{in_brief(findings)}"
+
+
+def in_brief(findings: Sequence[Finding]) -> str:
+    lines = [f"\n  {one_line(finding)}" for finding in findings[:_MOST_SUMMARY_LINES]]
+    if len(findings) > _MOST_SUMMARY_LINES:
+        more = len(findings) - _MOST_SUMMARY_LINES
+        lines.append(f"\n  and {more} more: print(keras_xla_guard.report(model)) has them all.")
+    return "".join(lines)
+
+
+def one_line(finding: Finding) -> str:
+    if not finding.op:
+        return f"{printable(finding.detail) or finding.kind.title} [{finding.id}]"
+    outside = "Outside XLA: " if finding.kind.outcome == "outside" else ""
+    places = [f'layer "{printable(finding.layer)}"'] if finding.layer else []
+    if finding.source:
+        places.append(f"{_short_path(finding.source.file)}:{finding.source.line}")
+    place = f" ({', '.join(places)})" if places else ""
+    return f"{outside}{finding.op} {finding.kind.title}{place} [{finding.id}]"
+
+
+def function_in_full(function: FunctionReport) -> str:
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in function.findings:
+        alike.setdefault((finding.id, finding.op, finding.detail), []).append(finding)
+    parts = [PREFIX + headline(function)]
+    parts += [in_full(function.name, findings) for findings in alike.values()]
+    return "\n\n".join(parts)
+
+
+def in_full(function_name: str, findings: Sequence[Finding]) -> str:
+    """`findings` differ only in their place."""
+    first, kind = findings[0], findings[0].kind
+    title = f"{first.op} {kind.title}" if first.op else kind.title
+    lines = [f"{title}, in {step_name(function_name)}. [{first.id}]", ""]
+    lines += ["What happened", _paragraph(first.what_happened)]
+    places = [line for finding in findings[:_MOST_PLACES] for line in where(finding)]
+    if len(findings) > _MOST_PLACES:
+        places.append(f"  and {count_of(len(findings) - _MOST_PLACES, 'other place')}")
+    if places:
+        lines += ["Where", *places]
+    lines += ["What the guard did", _paragraph(kind.action)]
+    lines += ["What you can do", _paragraph(kind.advice)]
+    return "\n".join(lines)
+
+
+def where(finding: Finding) -> list[str]:
+    layer = f'layer "{printable(finding.layer)}"' if finding.layer else ""
+    source = finding.source
+    if source is None:
+        return [f"  {layer}"] if layer else []
+    place = f"  {_short_path(source.file)}:{source.line}, in {printable(source.function)}"
+    lines = [f"{place} ({layer})" if layer else place]
+    return lines + [f"    {printable(source.text)}"] * bool(source.text)
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(
+        printable(text), 96, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def _short_path(path: str) -> str:
+    try:
+        here = os.getcwd() + os.sep
+    except OSError:
+        return printable(path)
+    return printable(path.removeprefix(here))

@@ -1,0 +1,1 @@
+"""Stage 3: the form of a region that XLA takes."""

@@ -1,0 +1,1 @@
+"""Drives the stages, and runs the steps."""

@@ -1,0 +1,1 @@
+"""Stage 1: from a traced TensorFlow function to one flat graph."""

@@ -1,0 +1,212 @@
+"""Reads a traced TensorFlow graph, inlining the functions that it calls."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argument, is_invariant
+from keras_xla_guard._graph.origin import Origin
+from keras_xla_guard._trace.layers import LayerIndex
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_ALIASES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot")
+_BODY_ATTRS = {
+    "While": ("cond", "body"),
+    "If": ("then_branch", "else_branch"),
+    "Case": ("branches",),
+}
+_STALE_ATTRS = ("_class", "_output_shapes", "_XlaMustCompile", "_XlaCompile", "_XlaScope")
+# Keras compiles these itself where the plain kernel is missing or wrong.
+_DIFFERS_WHEN_PLAIN = re.compile(r"Conv|^Mean$|^StatelessRandom|^StatelessTruncated|^Xla")
+
+
+class TooLargeError(Exception):
+    """The graph has more ops than the guard is willing to plan."""
+
+
+def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
+    shapes = [_shape(tensor) for tensor in traced.inputs]
+    return _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
+
+
+def _shape(tensor: Any) -> tf.TensorShape:
+    return tf_internals.variable_shape(tensor) if tensor.dtype == tf.resource else tensor.shape
+
+
+class _Importer:
+    def __init__(self, most_ops: int | None) -> None:
+        self._ops_left = float("inf") if most_ops is None else most_ops
+        self._layers = LayerIndex()
+        self._calls_by_function: dict[str, Origin] = {}
+
+    def function(
+        self, traced: Any, shapes: list[tf.TensorShape], caller: Origin, compiled: bool
+    ) -> Graph:
+        pairs = zip(traced.inputs, shapes, strict=True)
+        args = [argument(tensor.dtype, shape, tensor.op.name) for tensor, shape in pairs]
+        graph = Graph(args, [], [])
+        graph.results = self._read(traced, [Value(arg) for arg in args], graph, caller, compiled)
+        graph.tidy()
+        return graph
+
+    def _read(
+        self,
+        traced: Any,
+        inputs: list[Value],
+        graph: Graph,
+        caller: Origin,
+        compiled: bool,
+        prefix: str = "",
+    ) -> list[Value]:
+        """Append the ops of `traced` to `graph`. A prefix means that it is being inlined."""
+        operations = traced.get_operations()
+        self._ops_left -= len(operations)
+        if self._ops_left < 0:
+            raise TooLargeError
+        values = {tensor.name: value for tensor, value in zip(traced.inputs, inputs, strict=True)}
+        # For each op, the nodes that a control edge from it has to wait for.
+        finished: dict[Any, list[Node]] = {tensor.op: [] for tensor in traced.inputs}
+        returns = {tensor.op for tensor in traced.outputs if tensor.op.type == "Identity"}
+        for op in ancestors(operations, lambda op: [t.op for t in op.inputs] + op.control_inputs):
+            if op in finished:
+                continue
+            operands = [values[tensor.name] for tensor in op.inputs]
+            controls = [node for other in op.control_inputs for node in finished[other]]
+            if op in returns:
+                controls = _checks_among(controls) if prefix else []
+            node = self._node(op, operands, controls, caller, prefix)
+            outputs, finished[op] = self._place(op, node, graph, compiled)
+            values.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
+        return [values[tensor.name] for tensor in traced.outputs]
+
+    def _node(
+        self, op: Any, inputs: list[Value], controls: list[Node], caller: Origin, prefix: str
+    ) -> Node:
+        layers, forward = self._layers.look_up(op)
+        origin = Origin(op, f"{caller.path}/{op.name}", layers or caller.layers, forward, caller)
+        attrs = {key: attr for key, attr in op.node_def.attr.items() if key not in _STALE_ATTRS}
+        dtypes = [tensor.dtype for tensor in op.outputs]
+        shapes = [_shape(tensor) for tensor in op.outputs]
+        device = op.device or (caller.op.device if prefix else "")
+        name = prefix + op.name
+        return Node(name, op.type, inputs, dtypes, shapes, attrs, controls, device, origin=origin)
+
+    def _place(
+        self, op: Any, node: Node, graph: Graph, compiled: bool
+    ) -> tuple[list[Value], list[Node]]:
+        """Returns the op's outputs, and the nodes after which it has finished."""
+        is_direct_call = tf_internals.op_def(node.op) is None
+        if node.op in _CALLS or is_direct_call:
+            name = node.op if is_direct_call else node.attrs["f"].func.name
+            return self._inline(op, node, name, graph, compiled)
+        self._read_bodies(op, node, compiled)
+        if not node.is_stateful and node.op != "NoOp":
+            # Between pure ops a control edge is only a hint about memory.
+            node.controls = [] if node.op == "Const" else [c for c in node.controls if _matters(c)]
+        if _is_alias(node):
+            return node.inputs, [value.node for value in node.inputs if value.node.op != "_Arg"]
+        node.always_compiled = compiled and bool(_DIFFERS_WHEN_PLAIN.search(node.op))
+        graph.nodes.append(node)
+        outputs = node.outputs
+        if node.op in LOOPS and node.bodies:
+            outputs = [node.inputs[v.port] if is_invariant(node, v.port) else v for v in outputs]
+        return outputs, [] if node.op == "Const" else [node]
+
+    def _inline(
+        self, op: Any, call: Node, name: str, graph: Graph, compiled: bool
+    ) -> tuple[list[Value], list[Node]]:
+        called = tf_internals.called_function(op.graph, name)
+        if called is None:
+            raise LookupError(f"the function {name} is not in the graph")
+        traced, attrs = called
+        self._calls_by_function[name] = origin = call.origin
+        if "forward_function_name" in attrs:
+            forward = self._calls_by_function.get(attrs["forward_function_name"].s.decode())
+            if forward is not None:
+                origin.path, origin.layers = f"gradients/{forward.path}", forward.layers
+        compiled = compiled or ("_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b)
+        inner = Graph([], [], [])
+        outputs = self._read(traced, call.inputs, inner, origin, compiled, f"{call.name}/")
+        for node in inner.nodes:
+            node.device = node.device or call.device
+        inner.results = outputs
+        stateful = [node for node in inner.nodes if node.is_stateful]
+        builder = Builder(graph.nodes, call)
+        if call.controls:
+            start = builder.node("NoOp", after=call.controls)
+            for node in stateful:
+                node.controls.append(start)
+        graph.nodes += inner.nodes
+        done = builder.node("NoOp", after=stateful + call.controls)
+        return outputs[: len(op.outputs)], [done]
+
+    def _read_bodies(self, op: Any, node: Node, compiled: bool) -> None:
+        names = []
+        for key in _BODY_ATTRS.get(node.op.removeprefix("Stateless"), ()):
+            attr = node.attrs[key]
+            names += [function.name for function in attr.list.func] or [attr.func.name]
+        for name in names:
+            called = tf_internals.called_function(op.graph, name)
+            if called is None:
+                raise LookupError(f"the function {name} is not in the graph")
+            shapes = [
+                outer.shape if outer.dtype == tf.resource else tensor.shape
+                for outer, tensor in zip(node.operands, called[0].inputs, strict=True)
+            ]
+            node.bodies.append(self.function(called[0], shapes, node.origin, compiled))
+        if node.bodies:
+            _sink_constants(node)
+
+
+def _matters(control: Node) -> bool:
+    return control.is_stateful or bool(control.controls) or control.op == "EnsureShape"
+
+
+def _checks_among(controls: list[Node]) -> list[Node]:
+    """What a nested function's results must still wait for: anything that may raise."""
+    found = []
+    for node in controls:
+        if node.op == "NoOp":
+            found += _checks_among(node.controls)
+        elif node.has_effect and all(value.dtype != tf.resource for value in node.inputs):
+            found.append(node)
+    return found
+
+
+def _is_alias(node: Node) -> bool:
+    if node.op not in _ALIASES:
+        return False
+    if node.dtypes == [tf.resource] or node.dtypes == [tf.variant]:
+        return not node.controls or node.dtypes == [tf.resource]
+    return not node.controls and all(
+        value.shape.is_subtype_of(shape) for value, shape in zip(node.inputs, node.shapes, strict=True)
+    )
+
+
+def _sink_constants(node: Node) -> None:
+    """Copy constant operands into the bodies, where later stages can see their values."""
+    is_loop = node.op in LOOPS
+    sunk = [
+        index
+        for index, value in enumerate(node.operands)
+        if value.node.op == "Const" and (not is_loop or is_invariant(node, index))
+    ]
+    for body in node.bodies:
+        results = list(body.results)
+        copies = {Value(body.args[i]): Value(node.operands[i].node.copy([], [])) for i in sunk}
+        for copy in copies.values():
+            copy.node.copied_from = None
+        body.redirect(copies)
+        if is_loop and body is node.bodies[1]:
+            for index in sunk:
+                body.results[index] = results[index]
+        elif not is_loop:
+            body.args = [arg for index, arg in enumerate(body.args) if index not in sunk]
+        body.tidy()
+    if not is_loop:
+        node.inputs[1:] = [value for index, value in enumerate(node.operands) if index not in sunk]

@@ -1,0 +1,83 @@
+"""Notes, while a function is traced, which Keras layer each name scope belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import keras
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._graph.origin import LayerRef
+
+Layers = tuple[LayerRef, ...]
+
+# Scopes alone cannot tell: "dense_1" may be that layer, or the second call of "dense".
+_scopes: weakref.WeakKeyDictionary[Any, dict[str, Layers]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def noting_layers() -> Iterator[None]:
+    if is_noting_layers():
+        yield
+    else:
+        with tf_internals.watching_new_ops(_note_scope):
+            yield
+
+
+def is_noting_layers() -> bool:
+    """Whether a guarded function is being traced."""
+    return tf_internals.is_watching_new_ops(_note_scope)
+
+
+def _note_scope(*_: Any, op_name: Any = None, graph: Any = None) -> None:
+    if graph is None or not op_name:
+        return
+    name = op_name.decode() if isinstance(op_name, bytes) else op_name
+    scopes = _scopes.setdefault(graph, {})
+    scope = name.rpartition("/")[0]
+    if scope not in scopes:
+        scopes[scope] = _layers_on_stack()
+
+
+def _layers_on_stack() -> Layers:
+    layers: dict[int, LayerRef] = {}
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code.co_name == "__call__":
+            layer = frame.f_locals.get("self")
+            if isinstance(layer, keras.layers.Layer):
+                layers.setdefault(id(layer), LayerRef(layer.name, id(layer)))
+        frame = frame.f_back
+    return tuple(reversed(layers.values()))
+
+
+class LayerIndex:
+    """Finds the layer and the forward op of an op, in the graphs shown to it so far."""
+
+    _GRADIENT_PREFIX = re.compile(r"^.*(gradient_tape|gradients(_\d+)?)/")
+
+    def __init__(self) -> None:
+        self._forward_ops: dict[str, tuple[Layers, Any]] = {}
+
+    def look_up(self, op: Any) -> tuple[Layers, Any]:
+        name = op.name
+        forward_name = self._GRADIENT_PREFIX.sub("", name)
+        if forward_name != name:
+            # A gradient op is named after its forward op, or after that op's scope.
+            while "/" in forward_name:
+                forward_name = forward_name.rpartition("/")[0].removesuffix("_grad")
+                if forward_name in self._forward_ops:
+                    return self._forward_ops[forward_name]
+            return (), None
+        scope = name.rpartition("/")[0]
+        layers = _scopes.get(op.graph, {}).get(scope, ())
+        self._forward_ops[name] = layers, op
+        if op.type not in ("Const", "ReadVariableOp"):
+            self._forward_ops.setdefault(scope, (layers, op))
+        return layers, None
