@@ -53,6 +53,10 @@ def new_graph(name: str) -> Any:
     return FuncGraph(name)
 
 
+def create_op(graph: Any, op_type: str, inputs: list[tf.Tensor], attrs: dict[str, Any]) -> Any:
+    return graph._create_op_internal(op_type, inputs, attrs=attrs)
+
+
 def called_function(graph: Any, name: str) -> tuple[Any, Any] | None:
     """The graph and the attributes of a function that `graph` calls."""
     while graph is not None:
@@ -97,8 +101,15 @@ def remove_function(name: str) -> None:
         runtime.remove_function(name)
 
 
-def call_function(name: bytes, inputs: list[tf.Tensor], output_count: int) -> list[tf.Tensor]:
-    return context.context().call_function(name, inputs, output_count) or []
+def function_caller(name: str, output_count: int, optimized: bool) -> FlatCall:
+    """Calls a registered function, with or without Grappler's optimisations."""
+    runtime, options, encoded = context.context(), call_options(), name.encode()
+    if not optimized:
+        settings = tf.compat.v1.ConfigProto.FromString(options["config_proto"])
+        settings.graph_options.rewrite_options.disable_meta_optimizer = True
+        options["config_proto"] = settings.SerializeToString(deterministic=True)
+    attrs = tuple(item for pair in options.items() for item in pair)
+    return lambda inputs: execute.quick_execute(encoded, output_count, inputs, attrs, runtime) or []
 
 
 def call_options() -> dict[str, Any]:
@@ -107,7 +118,7 @@ def call_options() -> dict[str, Any]:
 
 def run_op(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...], count: int) -> list[Any]:
     runtime = context.context()
-    return execute.execute(op_type.encode(), count, inputs, attrs or None, runtime) or []
+    return execute.quick_execute(op_type.encode(), count, inputs, attrs or None, runtime) or []
 
 
 def anonymous_name() -> str:
@@ -227,6 +238,18 @@ def on_each_method(function: Any, hook: Callable[[Any], None]) -> None:
             hook(method)
 
     function._descriptor_cache = Watched()
+
+
+def on_each_clone(function: Any, hook: Callable[[Any], None]) -> None:
+    """Give `hook` the copy of `function` that `strategy.run` makes and calls in its place."""
+    clone = function._clone
+
+    def clone_and_tell(python_function: Any) -> Any:
+        copy = clone(python_function=python_function)
+        hook(copy)
+        return copy
+
+    function._clone = clone_and_tell
 
 
 def on_enclosing_trace(hook: Callable[[Any], None]) -> None:

@@ -29,7 +29,9 @@ _BY_OP = {
     "DynamicStitch": ("indices",),
     "ParallelDynamicStitch": ("indices",),
     "Slice": ("size",),
+    "EmptyTensorList": ("element_shape",),
     "InTopKV2": ("k",),
+    "ConcatOffset": ("concat_dim", "shape"),
     "XlaDynamicSlice": ("size_indices",),
     "XlaPad": ("padding_low", "padding_high", "padding_interior"),
     "TensorListGetItem": (),
@@ -52,13 +54,18 @@ class Demands:
     containers: list[Container] = dataclasses.field(default_factory=list)
 
 
-def constant_inputs(node: Node, knowledge: Knowledge) -> list[Value]:
-    if node.bodies or node.op == "Assert":
-        return []
-    named = named_inputs(node)
+def named_constant_inputs(node: Node) -> list[Value]:
     names = _BY_OP.get(node.op, _CONSTANT_INPUTS)
-    needed = [value for name, value in named if name in names]
-    if node.op == "StridedSlice" and not all(value in knowledge for value in needed):
+    return [value for name, value in named_inputs(node) if name in names]
+
+
+def constant_inputs(node: Node, knowledge: Knowledge) -> list[Value]:
+    if node.bodies or node.op in ("Assert", "Const"):
+        return []
+    named, needed = named_inputs(node), named_constant_inputs(node)
+    if node.op == "EmptyTensorList" and len(node.inputs) == len(named):
+        needed = node.inputs
+    elif node.op == "StridedSlice" and not all(value in knowledge for value in needed):
         needed = _slice_bounds(node) or needed
     elif node.op == "StridedSliceGrad" and node.origin.is_gradient:
         # The forward slice has settled the lengths, and a position may be anything.

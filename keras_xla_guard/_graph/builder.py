@@ -95,6 +95,13 @@ def output_ports(op: str, attrs: Any) -> list[tuple[str, int, tf.DType]]:
     return ports
 
 
+def own_inputs(node: Node) -> list[Value]:
+    """The inputs of `node` without the sizes that a rewrite has appended."""
+    if node.bodies or (node.rewrite is None and node.op != "EmptyTensorList"):
+        return node.inputs
+    return [value for _, value in named_inputs(node)]
+
+
 def named_inputs(node: Node) -> list[tuple[str, Value]]:
     """Each input of `node`, with the name that the op's definition gives it."""
     names: list[str] = []

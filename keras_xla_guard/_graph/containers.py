@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value
+from keras_xla_guard._graph.sets import DisjointSets
 
 # For each op that stores an item: the input that holds the item.
 _STORES = {"TensorListPushBack": 1, "TensorListSetItem": 2}
@@ -56,7 +57,8 @@ class Container:
 
 class Containers:
     def __init__(self, graph: Graph) -> None:
-        self._parents: dict[Value, Value] = {}
+        self._sets = DisjointSets[Value]()
+        self._root = self._sets.find
         # For a container of containers, one of its items.
         self._inner: dict[Value, Value] = {}
         self._by_root: dict[Value, Container] = {}
@@ -80,20 +82,12 @@ class Containers:
             return self.of(value.node.inputs[0])
         return None
 
-    def _root(self, value: Value) -> Value:
-        root = value
-        while root in self._parents:
-            root = self._parents[root]
-        while value != root:
-            self._parents[value], value = root, self._parents[value]
-        return root
-
     def _join(self, *values: Value) -> None:
         roots = [self._root(value) for value in values if value.dtype == tf.variant]
         for other in roots[1:]:
             first, other = self._root(roots[0]), self._root(other)
             if first != other:
-                self._parents[other] = first
+                self._sets.join([first, other])
                 if other in self._inner:
                     self._hold(first, self._inner.pop(other))
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.attrs import encode
-from keras_xla_guard._graph.builder import Builder, output_ports
+from keras_xla_guard._graph.builder import Builder, output_ports, own_inputs
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value
 
@@ -29,6 +29,7 @@ class Function:
         *,
         compiled: bool = False,
         inlinable: bool = True,
+        optimized: bool = True,
         calls: Sequence[Function] = (),
     ) -> None:
         self.compiled = compiled
@@ -40,10 +41,10 @@ class Function:
         weakref.finalize(self, _remove, self._registered).atexit = False
         flags = [] if inlinable and not compiled else ["_noinline", "_nospecialize"]
         self.name = self._define(graph, label, flags + ["_XlaMustCompile"] * compiled)
-        self._encoded_name = self.name.encode()
+        self._run = tf_internals.function_caller(self.name, len(graph.results), optimized)
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        return tf_internals.call_function(self._encoded_name, inputs, len(self.result_dtypes))
+        return self._run(inputs)
 
     def call_node(self, builder: Builder, inputs: list[Value], after: Sequence[Node] = ()) -> Node:
         node = builder.node(
@@ -89,7 +90,7 @@ class Function:
             written = self._with_bodies(node)
         elif node.always_compiled and not self.compiled:
             written = self._compiled_alone(node)
-        inputs = [refs[value] for value in written.inputs]
+        inputs = [refs[value] for value in own_inputs(written)]
         inputs += dict.fromkeys(f"^{names[other]}" for other in node.controls)
         device = "" if self.compiled else node.device
         proto = definition.node_def.add(name=name, op=written.op, input=inputs, device=device)
@@ -154,6 +155,14 @@ class Function:
         cutting = cut_out([node], node.outputs)
         self._calls.append(Function(cutting.graph, "op", compiled=True))
         return self._calls[-1].call_node(Builder([]), cutting.inputs)
+
+
+def launcher(function: Function, args: Sequence[Node], device: str) -> Function:
+    """Calls `function` as a node of a graph does, so that both share XLA's executables."""
+    graph = Graph([arg.copy([], []) for arg in args], [], [])
+    call = function.call_node(Builder(graph.nodes, device=device), [Value(a) for a in graph.args])
+    graph.results = call.outputs
+    return Function(graph, "launch", optimized=False, calls=[function])
 
 
 def _remove(names: list[str]) -> None:

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph import attrs as attr_codec
+from keras_xla_guard._graph.builder import own_inputs
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.emit import Function
-from keras_xla_guard._graph.ir import Node, Value
+from keras_xla_guard._graph.ir import Graph, Node, Value
 
 # Cheap ops of which TensorFlow's Python layer builds its shape and axis arithmetic.
 SHAPE_ARITHMETIC = frozenset(
@@ -39,7 +40,25 @@ def run_node(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     for spec in definition.attr:
         if spec.name in node.attrs:
             attrs += [spec.name, _for_eager(attr_codec.decode(node.attrs[spec.name]))]
-    return tf_internals.run_op(node.op, inputs, tuple(attrs), len(node.dtypes))
+    count = len(own_inputs(node))
+    return tf_internals.run_op(node.op, inputs[:count], tuple(attrs), len(node.dtypes))
+
+
+def interpret(
+    graph: Graph,
+    inputs: list[tf.Tensor],
+    run: Callable[[Node, list[tf.Tensor]], list[tf.Tensor]] = run_node,
+) -> None:
+    """Run `graph` one node at a time, dropping each value after its last use."""
+    values = {Value(arg): tensor for arg, tensor in zip(graph.args, inputs, strict=True)}
+    last_user = {value: node for node in graph.nodes for value in node.inputs}
+    for node in graph.nodes:
+        if node.op != "NoOp":
+            outputs = run(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, outputs, strict=True))
+        for value in node.inputs + node.outputs:
+            if last_user.get(value, node) is node:
+                values.pop(value, None)
 
 
 def _for_eager(value: Any) -> Any:

@@ -52,6 +52,8 @@ class Node:
     copied_from: Node | None = None
     # Traced under an inner `jit_compile=True`, and would differ or fail on a plain kernel.
     always_compiled: bool = False
+    # What stands in for this node inside XLA. It takes the node's inputs and gives its outputs.
+    rewrite: Graph | None = None
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
@@ -104,6 +106,7 @@ class Node:
             self.origin,
             self.source,
             self.always_compiled,
+            self.rewrite,
         )
 
 
@@ -161,6 +164,12 @@ class Graph:
             for node in self.nodes:
                 node.inputs = [final(value) for value in node.inputs]
             self.results = [final(value) for value in self.results]
+
+    def substitute(self, substitutes: Mapping[Node, Node]) -> None:
+        """Make every control edge from a key come from its substitute."""
+        if substitutes:
+            for node in self.nodes:
+                node.controls = [substitutes.get(other, other) for other in node.controls]
 
     def tidy(self, keep: Callable[[Node], bool] = lambda node: node.has_effect) -> None:
         """Drop what neither a result nor a kept node needs, and restore the order."""

@@ -11,6 +11,7 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argument, is_invariant
 from keras_xla_guard._graph.origin import Origin
+from keras_xla_guard._graph.prune import prune_branches
 from keras_xla_guard._trace.layers import LayerIndex
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -31,7 +32,9 @@ class TooLargeError(Exception):
 
 def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
     shapes = [_shape(tensor) for tensor in traced.inputs]
-    return _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
+    graph = _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
+    prune_branches(graph)
+    return graph
 
 
 def _shape(tensor: Any) -> tf.TensorShape:

@@ -59,8 +59,7 @@ class Streams:
                     body.redirect({Value(arg): inside[node.bodies.index(body)]})
         if replacements:
             graph.redirect(replacements)
-            for node in graph.nodes:
-                node.controls = [replacements.get(Value(c), Value(c)).node for c in node.controls]
+            graph.substitute({old.node: new.node for old, new in replacements.items()})
             graph.tidy()
 
     def _new_counter(self, device: str) -> Node:

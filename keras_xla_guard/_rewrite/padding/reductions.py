@@ -1,0 +1,88 @@
+"""Ops that combine rows. The padding is first filled with a value that changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._rewrite.padding.walk import At, handles
+
+
+def _neutral(op: str, dtype: tf.DType) -> Any:
+    if op in ("Max", "Min") and dtype.is_integer:
+        return int(dtype.min if op == "Max" else dtype.max)
+    return {"Prod": 1, "All": 1, "Max": float("-inf"), "Min": float("inf")}.get(op, 0)
+
+
+@handles("Sum Mean Prod Max Min All Any")
+def reduction(at: At) -> None:
+    op, count = at.node.op, at.shared_count(0)
+    if op == "Sum" and at.node.source.inputs[1].node.op == "BroadcastGradientArgs":
+        at.fill_padding(0)
+        at.walk.unsettled.add(Value(at.node))
+        return
+    axes = tuple(axis % at.rank(0) for axis in tf.nest.flatten(at.constant(1)))
+    at.only_padded(0)
+    if 0 not in axes:
+        at.mark_padded(count)
+        return
+    at.fill_padding(0, _neutral(op, at.inputs[0].dtype))
+    if op == "Mean":
+        if not at.inputs[0].dtype.is_floating:
+            raise at.refusal()
+        at.replace(at.call(_mean, [at.inputs[0], count], axes, at.attr("keep_dims")))
+
+
+def _mean(axes: tuple[int, ...], keepdims: bool, zeroed: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    wide = tf.float64 if zeroed.dtype == tf.float64 else tf.float32
+    terms = tf.cast(count, wide)
+    for axis in set(axes) - {0}:
+        terms *= tf.cast(tf.shape(zeroed)[axis], wide)
+    return tf.cast(tf.reduce_sum(tf.cast(zeroed, wide), axes, keepdims) / terms, zeroed.dtype)
+
+
+@handles("BiasAddGrad L2Loss")
+def sum_of_everything(at: At) -> None:
+    if at.node.op == "BiasAddGrad" and at.rank(0) < 2:
+        raise at.refusal()
+    at.fill_padding(0)
+
+
+@handles("MatMul BatchMatMulV2 BatchMatMulV3 Einsum")
+def product(at: At) -> None:
+    operands, result = _subscripts(at)
+    padded = [place for place in range(len(operands)) if at.count(place)]
+    labels = {operands[place][0] for place in padded}
+    if len(labels) > 1:
+        raise at.refusal()
+    (rows,) = labels
+    for place, operand in enumerate(operands):
+        if operand.count(rows) != int(place in padded):
+            raise at.refusal()
+    count = at.shared_count(*padded)
+    if result.startswith(rows):
+        at.mark_padded(count)
+    elif rows in result:
+        raise at.refusal()
+    else:
+        for place in padded:
+            at.fill_padding(place)
+
+
+def _subscripts(at: At) -> tuple[list[str], str]:
+    """The product as an einsum, with digits for the axes of an ellipsis."""
+    if at.node.op == "Einsum":
+        equation = at.attr("equation")
+    else:
+        left = "ji" if at.attr("transpose_a") or at.attr("adj_x") else "ij"
+        right = "kj" if at.attr("transpose_b") or at.attr("adj_y") else "jk"
+        equation = f"...{left},...{right}->...ik"
+    inputs, result = equation.split("->")
+    operands, widest = [], ""
+    for place, operand in enumerate(inputs.split(",")):
+        axes = "9876543210"[10 - (at.rank(place) - len(operand) + 3) :] * ("..." in operand)
+        operands.append(operand.replace("...", axes))
+        widest = max(widest, axes, key=len)
+    return operands, result.replace("...", widest)

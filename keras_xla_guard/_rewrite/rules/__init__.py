@@ -1,0 +1,1 @@
+"""The rewrite rules, one module for each family. Every module here is loaded."""

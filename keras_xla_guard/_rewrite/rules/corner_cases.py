@@ -1,0 +1,30 @@
+"""Ops that XLA compiles, but that give other results than plain kernels on unusual inputs."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._rewrite.registry import Op, Site, rule
+
+
+def _takes_floats(site: Site) -> bool:
+    return site.obstacle is None and site.node.inputs[0].dtype.is_floating
+
+
+@rule("ArgMax", "ArgMin", finding="", when=_takes_floats)
+def skip_nan(op: Op, x: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
+    """The plain kernel starts from the lowest finite number, and NaN never beats it."""
+    worst = tf.constant(x.dtype.min if op.type == "ArgMax" else x.dtype.max, x.dtype)
+    is_better = x > worst if op.type == "ArgMax" else x < worst
+    return op.keep(tf.where(is_better, x, worst), axis)
+
+
+def _narrows_floats(site: Site) -> bool:
+    target = site.node.dtypes[0]
+    return _takes_floats(site) and target.is_integer and target.size < 4 and site.device_type == "CPU"
+
+
+@rule("Cast", finding="", when=_narrows_floats)
+def wrap_around(op: Op, x: tf.Tensor) -> tf.Tensor:
+    """A CPU wraps a float that does not fit a small integer, where XLA saturates."""
+    return tf.cast(tf.cast(x, tf.int32), op.attr("DstT"))

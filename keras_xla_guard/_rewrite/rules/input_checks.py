@@ -1,0 +1,144 @@
+"""The checks that plain kernels make on their inputs, and that XLA's kernels leave out."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._rewrite.registry import Op, Site, require_constant, require_rank, rule
+from keras_xla_guard._rewrite.templates import Declined, require
+
+
+def takes_data(site: Site) -> bool:
+    """Not so for arithmetic on shapes, which the trial of each shape settles."""
+    return site.obstacle is None and not all(v in site.knowledge for v in site.node.inputs)
+
+
+def indexes_with_data(site: Site) -> bool:
+    place = 0 if site.node.op == "ScatterNd" else 1
+    return site.obstacle is None and site.node.inputs[place] not in site.knowledge
+
+
+def in_range(indices: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+    indices = tf.cast(indices, tf.int64)
+    return (indices >= 0) & (indices < tf.cast(sizes, tf.int64))
+
+
+def _shape(x: tf.Tensor) -> tf.Tensor:
+    if x.dtype == tf.resource:
+        return tf.raw_ops.VariableShape(input=x, out_type=tf.int64)
+    return tf.shape(x, tf.int64)
+
+
+def _check_or_zero(op: Op, result: tf.Tensor, is_valid: tf.Tensor, leading: int) -> tf.Tensor:
+    """A CPU raises for a bad index. A GPU gives zeros."""
+    if op.device_type != "GPU":
+        require(is_valid)
+        return result
+    trailing = tf.ones([tf.rank(result) - tf.rank(is_valid) - leading], tf.int32)
+    is_valid = tf.reshape(is_valid, tf.concat([tf.shape(is_valid), trailing], 0))
+    return tf.where(is_valid, result, tf.zeros_like(result))
+
+
+@rule("GatherV2", "Gather", "ResourceGather", finding="", when=indexes_with_data)
+def check_gather(op: Op, params: tf.Tensor, indices: tf.Tensor, *given: tf.Tensor) -> tf.Tensor:
+    batch_dims = op.attr("batch_dims", 0)
+    axis = given[0] if given else batch_dims
+    is_valid = in_range(indices, _shape(params)[axis])
+    (result,) = op.keep(params, indices, *given)
+    if op.device_type != "GPU":
+        return _check_or_zero(op, result, is_valid, 0)
+    axis = require_constant(given[0], "its axis") if given else batch_dims
+    axis = axis if axis >= 0 else axis + require_rank(params)
+    if batch_dims not in (0, axis):
+        require(is_valid)
+        return result
+    return _check_or_zero(op, result, is_valid, axis - batch_dims)
+
+
+def _points_in_range(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    if indices.shape.rank == 1 and indices.shape[0] is None:
+        raise Declined("the depth of its indices is not known")
+    return tf.reduce_all(in_range(indices, shape[: tf.shape(indices)[-1]]), -1)
+
+
+@rule("GatherNd", "ResourceGatherNd", finding="", when=indexes_with_data)
+def check_gather_nd(op: Op, params: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    is_valid = _points_in_range(indices, _shape(params))
+    return _check_or_zero(op, op.keep(params, indices)[0], is_valid, 0)
+
+
+@rule(
+    *(f"TensorScatter{kind}" for kind in ("Update", "Add", "Sub", "Max", "Min")),
+    *(f"ResourceScatterNd{kind}" for kind in ("Update", "Add", "Sub")),
+    *(f"ResourceScatter{kind}" for kind in ("Update", "Add", "Sub", "Mul", "Div", "Max", "Min")),
+    "ScatterNd",
+    finding="",
+    when=indexes_with_data,
+)
+def check_scatter(op: Op, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """A GPU drops an update with a bad index, as XLA does."""
+    if op.device_type != "GPU":
+        require(_scatters_in_range(op, *inputs))
+    return op.keep(*inputs)
+
+
+def _scatters_in_range(op: Op, *inputs: tf.Tensor) -> tf.Tensor:
+    if op.type == "ScatterNd":
+        return _points_in_range(inputs[0], inputs[2])
+    if op.type.startswith(("Tensor", "ResourceScatterNd")):
+        return _points_in_range(inputs[1], _shape(inputs[0]))
+    return in_range(inputs[1], _shape(inputs[0])[0])
+
+
+@rule(
+    *(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")),
+    finding="",
+    when=lambda site: indexes_with_data(site) and not site.node.origin.is_gradient,
+)
+def check_segment_ids(op: Op, data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+    if op.device_type != "GPU":
+        require(tf.cast(ids, tf.int64) < tf.cast(count, tf.int64))
+    return op.keep(data, ids, count)
+
+
+@rule(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    finding="",
+    when=lambda site: takes_data(site) and site.device_type != "GPU",
+)
+def check_labels(op: Op, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    """A GPU gives NaN for a bad label, as XLA does."""
+    require(in_range(labels, tf.shape(logits)[1]))
+    return op.keep(logits, labels)
+
+
+@rule(
+    *"Div FloorDiv FloorMod Mod TruncateDiv TruncateMod".split(),
+    finding="",
+    when=lambda site: site.node.dtypes[0].is_integer and indexes_with_data(site),
+)
+def check_divisor(op: Op, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    require(tf.not_equal(y, 0))
+    return op.keep(x, y)
+
+
+@rule("Pow", finding="", when=lambda site: site.node.dtypes[0].is_integer and takes_data(site))
+def check_exponent(op: Op, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    require(y >= 0)
+    return op.keep(x, y)
+
+
+@rule("CheckNumerics", "CheckNumericsV2", finding="", when=lambda site: True)
+def check_numerics(op: Op, x: tf.Tensor) -> tf.Tensor:
+    require(tf.math.is_finite(x))
+    return x
+
+
+def _indexes_a_list(site: Site) -> bool:
+    return site.obstacle is None and not site.node.origin.is_gradient
+
+
+@rule("TensorListGetItem", "TensorListSetItem", finding="", when=_indexes_a_list)
+def check_list_index(op: Op, items: tf.Tensor, index: tf.Tensor, last: tf.Tensor) -> list[tf.Tensor]:
+    require(in_range(index, tf.raw_ops.TensorListLength(input_handle=items)))
+    return op.keep(items, index, last)
