@@ -1,1 +1,1 @@
-"""Stage 5: from a partition to functions that run."""
+"""Stage 5: regions become XLA functions, inside one function for the whole step."""

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 _LOOPS = ("fit", "evaluate", "predict")
+# Several threads may start `predict` at once, and `jit_compile_off` must not overlap.
+making_functions = threading.RLock()
 
 
 @contextlib.contextmanager
 def jit_compile_off(model: Any) -> Iterator[None]:
     """Make Keras build plain functions. The public setter would refuse to put True back."""
-    before = model._jit_compile
+    before = getattr(model, "_jit_compile", None)
     object.__setattr__(model, "_jit_compile", False)
     try:
         yield

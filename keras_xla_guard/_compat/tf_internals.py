@@ -17,9 +17,15 @@ MISSING = ""
 try:
     from tensorflow.core.framework import attr_value_pb2, function_pb2
     from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.eager.polymorphic_function import concrete_function
     from tensorflow.python.framework import config, kernels, op_callbacks, op_def_registry
     from tensorflow.python.framework.func_graph import FuncGraph
-    from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
+    from tensorflow.python.ops import (
+        control_flow_util,
+        gradients_util,
+        handle_data_util,
+        resource_variable_ops,
+    )
 except ImportError as error:
     MISSING = str(error)
 
@@ -65,6 +71,10 @@ def called_function(graph: Any, name: str) -> tuple[Any, Any] | None:
             return function.graph, function.cached_definition.attr
         graph = getattr(graph, "outer_graph", None) if graph.building_function else None
     return None
+
+
+def is_tracing_for_xla() -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
 def variable_shape(handle: tf.Tensor) -> tf.TensorShape:
@@ -164,6 +174,21 @@ def unobserved() -> Iterator[None]:
 
 
 # Hooks on one `tf.function` object. No class or module is patched.
+
+
+def check_hookable(function: Any) -> None:
+    """Raises `AttributeError` before anything is hooked, if a name that is needed has moved."""
+    concrete = concrete_function.ConcreteFunction
+    for owner, names in (
+        (function, "_generate_tracing_options _call _function_cache _descriptor_cache _clone"),
+        (concrete, "_call_flat _select_forward_and_backward_functions function_type"),
+        (gradients_util, "PossibleTapeGradientTypes POSSIBLE_GRADIENT_TYPES_NONE"),
+        (record, "could_possibly_record stop_recording"),
+        (execute, "quick_execute"),
+        (context.context()._thread_local_data, "op_callbacks"),
+    ):
+        for name in names.split():
+            getattr(owner, name)
 
 
 def is_restored(function: Any) -> bool:

@@ -12,6 +12,14 @@ DATA_SIZED = frozenset(
     """Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff
     NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5""".split()
 )
+# What XLA does rightly with the states that a loop saves, and with a TensorArray of fixed size.
+STACK_OPS = frozenset(
+    """EmptyTensorList TensorListPushBack TensorListPopBack TensorListElementShape""".split()
+)
+ARRAY_OPS = frozenset(
+    """TensorListReserve TensorListFromTensor TensorListGetItem TensorListSetItem TensorListStack
+    TensorListLength TensorListElementShape ZerosLike AddN""".split()
+)
 # Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
 NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})
 # Pooling ops whose plain GPU kernel refuses under op determinism as well.

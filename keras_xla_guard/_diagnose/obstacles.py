@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_xla_guard._diagnose import hazards, kernels
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
-from keras_xla_guard._graph.ir import PYTHON_CALLS, Graph, Node
+from keras_xla_guard._graph.ir import BRANCHES, PYTHON_CALLS, Graph, Node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,10 @@ def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obsta
                 )
                 if obstacle is not None:
                     obstacles[node] = obstacle
+            elif node.bodies and tf.string in [value.dtype for value in node.inputs + node.outputs]:
+                obstacles[node] = Obstacle("control-flow", "It takes or returns strings.")
+            elif node.op in BRANCHES and tf.resource in node.dtypes:
+                obstacles[node] = Obstacle("control-flow", "It chooses between variables.")
     return obstacles
 
 
@@ -64,7 +68,7 @@ def _variable_obstacle(node: Node, devices: Devices) -> Obstacle | None:
 
 
 def _op_obstacle(node: Node, device: str, deterministic: bool) -> Obstacle | None:
-    if node.op in ("Assert", "NoOp"):
+    if node.op == "Assert":
         return None
     if node.op in PYTHON_CALLS:
         return Obstacle("python-callback")
@@ -78,6 +82,8 @@ def _op_obstacle(node: Node, device: str, deterministic: bool) -> Obstacle | Non
         return Obstacle("side-effect" if node.has_effect else "string-op")
     if node.op.startswith("Optional"):
         return None
+    if tf.resource in node.dtypes:
+        return Obstacle("side-effect")
     if node.op in hazards.DATA_SIZED:
         return Obstacle("dynamic-size")
     if deterministic and node.op in hazards.NONDETERMINISTIC_POOLING:

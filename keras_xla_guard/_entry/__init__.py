@@ -1,1 +1,1 @@
-"""The public entry points: thin adapters over one guarded function."""
+"""The public functions and classes: thin adapters over one supervised `tf.function`."""

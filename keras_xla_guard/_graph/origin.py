@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -37,6 +38,8 @@ class Origin:
     # Stands in when the op has no line of its own: its forward op, or else the call around it.
     forward: Any = None
     caller: Origin | None = None
+    # Counts up in the order in which ops are read.
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
     def is_gradient(self) -> bool:

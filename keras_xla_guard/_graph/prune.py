@@ -1,14 +1,42 @@
-"""Drops the outputs and operands of branches that nothing uses.
-
-A branch with a gradient returns every one of its intermediates, needed or not.
-"""
+"""Drops the edges of a traced graph that would only tie regions together."""
 
 from __future__ import annotations
 
-from keras_xla_guard._graph.ir import BRANCHES, Graph, Node, Value
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import ARGUMENT, BRANCHES, Graph, Node, Value
+
+
+def bypass_no_ops(graph: Graph) -> None:
+    """Replace each NoOp by direct edges. Ops on different resources need none between them."""
+    # For each NoOp, what it waits for, by resource. Ops that use none are under None.
+    awaited: dict[Node, dict[Value | None, dict[Node, None]]] = {}
+    for node in graph.nodes:
+        direct = [c for c in node.controls if c not in awaited and c.op not in ("Const", ARGUMENT)]
+        groups = [awaited[other] for other in node.controls if other in awaited]
+        if node.op == "NoOp":
+            merged = awaited[node] = {}
+            for group in groups:
+                for handle, others in group.items():
+                    merged.setdefault(handle, {}).update(others)
+            for other in direct:
+                for handle in _resources(other) or [None]:
+                    merged.setdefault(handle, {})[other] = None
+            continue
+        handles = _resources(node)
+        for group in groups:
+            for handle in [None, *handles] if handles else group:
+                direct += group.get(handle, ())
+        node.controls = list(dict.fromkeys(direct))
+    graph.nodes = [node for node in graph.nodes if node not in awaited]
+
+
+def _resources(node: Node) -> list[Value | None]:
+    return [] if node.bodies else [value for value in node.inputs if value.dtype == tf.resource]
 
 
 def prune_branches(graph: Graph) -> None:
+    """A branch with a gradient returns every one of its intermediates, needed or not."""
     used = set(graph.results)
     needed = {value.node for value in used}
     moved: dict[Value, Value] = {}

@@ -68,12 +68,17 @@ def one_line(finding: Finding) -> str:
     return f"{outside}{finding.op} {finding.kind.title}{place} [{finding.id}]"
 
 
-def function_in_full(function: FunctionReport) -> str:
+def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings that differ only in their place, together."""
     alike: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in function.findings:
+    for finding in findings:
         alike.setdefault((finding.id, finding.op, finding.detail), []).append(finding)
+    return list(alike.values())
+
+
+def function_in_full(function: FunctionReport) -> str:
     parts = [PREFIX + headline(function)]
-    parts += [in_full(function.name, findings) for findings in alike.values()]
+    parts += [in_full(function.name, findings) for findings in grouped(function.findings)]
     return "\n\n".join(parts)
 
 

@@ -1,1 +1,1 @@
-"""Stage 3: the form of a region that XLA takes."""
+"""Stage 3: replaces ops with equivalents that XLA takes."""

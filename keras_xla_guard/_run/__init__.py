@@ -1,1 +1,1 @@
-"""Drives the stages, and runs the steps."""
+"""Stage 7: runs each step on the best plan so far, and climbs the ladder when a trial fails."""

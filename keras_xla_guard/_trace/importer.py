@@ -11,7 +11,7 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argument, is_invariant
 from keras_xla_guard._graph.origin import Origin
-from keras_xla_guard._graph.prune import prune_branches
+from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
 from keras_xla_guard._trace.layers import LayerIndex
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -33,6 +33,8 @@ class TooLargeError(Exception):
 def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
     shapes = [_shape(tensor) for tensor in traced.inputs]
     graph = _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
+    for inner in graph.graphs():
+        bypass_no_ops(inner)
     prune_branches(graph)
     return graph
 

@@ -1,1 +1,1 @@
-"""Stage 6: try regions on copies before a real step uses them."""
+"""Stage 6: runs regions on copies of their variables, before any step depends on them."""

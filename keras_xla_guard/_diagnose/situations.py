@@ -1,0 +1,41 @@
+"""The situations in which the guard changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+
+_STRATEGIES = {
+    "_DefaultDistributionStrategy",
+    "CollectiveAllReduceStrategy",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "OneDeviceStrategy",
+    "_CollectiveAllReduceStrategyExperimental",
+}
+
+
+def unsupported_situation(model: Any = None, traced: Any = None) -> str:
+    """Why the guard does not apply to a model or a traced graph, or else ""."""
+    if model is not None and keras.backend.backend() != "tensorflow":
+        return f"Keras runs on {keras.backend.backend()}, and the guard is for TensorFlow."
+    if tf_internals.MISSING:
+        return (
+            f"TensorFlow {tf.__version__} has moved something that the guard needs "
+            f"({tf_internals.MISSING}). A newer keras-xla-guard may support it."
+        )
+    if model is not None and (model.run_eagerly or tf.config.functions_run_eagerly()):
+        return "The model runs eagerly, so there is no graph to compile."
+    strategies = [getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()]
+    if traced is not None:
+        strategies += [getattr(v, "distribute_strategy", None) for v in traced.variables]
+    for strategy in filter(None, strategies):
+        if not _STRATEGIES.intersection(each.__name__ for each in type(strategy).__mro__):
+            is_tpu = "TPU" in type(strategy).__name__
+            name = type(strategy).__name__
+            return "A TPU always runs XLA." if is_tpu else f"The guard does not handle {name}."
+    return "A TPU always runs XLA." if "TPU" in tf_internals.device_scope() else ""

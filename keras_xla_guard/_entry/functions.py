@@ -1,0 +1,104 @@
+"""Puts a `tf.function` under a supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._options import Options
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.report import StrictModeError
+from keras_xla_guard._run import user_errors
+from keras_xla_guard._run.supervisor import Supervisor
+from keras_xla_guard._trace import layers, markers
+
+_SUPERVISOR = "_xla_guard_supervisor"
+
+
+def supervisor_of(function: Any) -> Supervisor | None:
+    is_function = isinstance(function, tf_internals.FunctionType)
+    return vars(function).get(_SUPERVISOR) if is_function else None
+
+
+def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
+    """`tracing` holds arguments of `tf.function`."""
+    supervisor = supervisor_of(function)
+    if supervisor is not None and not tracing:
+        if supervisor.options != options:
+            supervisor.reset(options)
+        return function
+    name = getattr(function, "__name__", None) or type(function).__name__
+    if isinstance(function, tf_internals.FunctionType) and not tf_internals.is_restored(function):
+        tracing = {**tf_internals.function_arguments(function), **tracing}
+        function = function.python_function
+    elif isinstance(function, tf.types.experimental.Callable):
+        function = _calling(function)
+    guarded = tf.function(function, **tracing)
+    supervise(guarded, Supervisor(name, options))
+    return guarded
+
+
+def _calling(function: Any) -> Callable[..., Any]:
+    def restored_function(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return restored_function
+
+
+def supervise(function: Any, supervisor: Supervisor) -> None:
+    """Hook this one `tf.function` object, and the copies that TensorFlow makes of it."""
+    setattr(function, _SUPERVISOR, supervisor)
+    if tf_internals.MISSING:
+        supervisor.note(Finding("not-applicable", detail=unsupported_situation()))
+        return
+    copies = functools.partial(supervise, supervisor=supervisor)
+    try:
+        tf_internals.check_hookable(function)
+        tf_internals.around_tracing(function, layers.noting_layers)
+        tf_internals.around_calls(function, functools.partial(_watching_calls, supervisor))
+        tf_internals.on_each_trace(function, functools.partial(_redirect, supervisor.runner_for))
+        tf_internals.on_each_method(function, copies)
+        tf_internals.on_each_clone(function, copies)
+    except (AttributeError, TypeError) as error:
+        detail = f"TensorFlow {tf.__version__} has moved something that the guard needs ({error})."
+        supervisor.note(Finding("not-applicable", detail=detail))
+
+
+def _redirect(runner_for: Callable[..., Any], concrete: Any) -> None:
+    tf_internals.redirect_eager_calls(concrete, runner_for)
+
+
+def _watching_calls(supervisor: Supervisor, call: Callable[..., Any]) -> Callable[..., Any]:
+    def watched_call(*args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            with _inside_another_function(supervisor):
+                return call(*args, **kwargs)
+        try:
+            return call(*args, **kwargs)
+        except (StrictModeError, StopIteration, tf.errors.OpError):
+            raise
+        except Exception as error:
+            if not supervisor.options.is_off:
+                user_errors.clear_xla_of_tracing(error)
+            raise
+
+    return watched_call
+
+
+@contextlib.contextmanager
+def _inside_another_function(supervisor: Supervisor) -> Iterator[None]:
+    """A call from an unguarded `tf.function` is compiled when that function runs."""
+    is_taken_care_of = layers.is_noting_layers() or tf_internals.is_tracing_for_xla()
+    if is_taken_care_of or supervisor.options.is_off:
+        yield
+        return
+    runner_for = functools.partial(supervisor.runner_for, only_marked=True)
+    tf_internals.on_enclosing_trace(functools.partial(_redirect, runner_for))
+    with tf.name_scope(markers.INSIDE):
+        yield

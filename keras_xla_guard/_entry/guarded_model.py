@@ -1,0 +1,71 @@
+"""A stand-in for `keras.Model` whose instances are guarded from the start.
+
+Calling a subclass of `keras.Model` with `(inputs, outputs)` rewrites the bases of every class
+above it, and a saved file names the class. So no model ever has `XlaGuardedModel` as a base.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import keras
+
+from keras_xla_guard._entry import models
+from keras_xla_guard._options import Options, parse_options
+
+
+def _take_options(kwargs: dict[str, Any]) -> Options:
+    names = [field.name for field in dataclasses.fields(Options)]
+    return parse_options({name: kwargs.pop(name) for name in names if name in kwargs})
+
+
+class _Guarded:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = _take_options(kwargs)
+        super().__init__(*args, **kwargs)
+        models.guard_model(self, options)
+
+    # Keras saves a subclass as a graph of layers only if its constructor looks like this.
+    __init__.__signature__ = inspect.signature(  # type: ignore[attr-defined]
+        lambda self, inputs=None, outputs=None, name=None, **kwargs: None
+    )
+
+
+class _StandIn(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kw: Any) -> Any:
+        if not any(isinstance(base, _StandIn) for base in bases):
+            return super().__new__(cls, name, bases, namespace, **kw)
+        real = [(_Guarded, keras.Model) if isinstance(b, _StandIn) else (b,) for b in bases]
+        return type(name, tuple(base for group in real for base in group), namespace, **kw)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        options = _take_options(kwargs)
+        model = keras.Model(*args, **kwargs)
+        models.guard_model(model, options)
+        return model
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _Guarded) or models.guard_of(instance) is not None
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, _Guarded)
+
+
+class XlaGuardedModel(keras.Model, metaclass=_StandIn):
+    """A drop-in for `keras.Model` that is guarded from the start.
+
+    ```python
+    model = XlaGuardedModel(inputs, outputs)
+
+    class Ranker(XlaGuardedModel):
+        def __init__(self):
+            super().__init__(mode="xla")
+    ```
+
+    It takes the arguments of `keras.Model` and the options of `guard`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _Guarded.__init__(self, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Stage 4: the fewest, largest XLA regions, as plain data."""

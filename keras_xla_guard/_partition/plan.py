@@ -1,0 +1,63 @@
+"""A plan, and the decisions from which it is made."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._graph.ir import Graph, Node, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """What the user has asked for, and what trials have taught so far."""
+
+    excluded: Mapping[Node, Obstacle] = dataclasses.field(default_factory=dict)
+    # Ops with a data-dependent size that are not to be padded, each with the reason.
+    unpadded: Mapping[Node, str] = dataclasses.field(default_factory=dict)
+    # Ops whose sizes change from step to step.
+    varying: frozenset[Node] = frozenset()
+    # Ops that are compiled as they are, with op determinism off.
+    relaxed: frozenset[Node] = frozenset()
+    # A region with less work than this costs more to launch than it saves.
+    least_work: int = 1
+
+
+class Colour(NamedTuple):
+    """Ops share a region only if they agree in all of this."""
+
+    device: str
+    is_varying: bool
+    is_relaxed: bool
+
+
+@dataclasses.dataclass(eq=False)
+class RegionPlan:
+    nodes: list[Node]
+    colour: Colour
+    # How many loops and branches that TensorFlow runs are around it.
+    depth: int
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    def walk(self) -> list[Node]:
+        return list(Graph([], self.nodes, []).walk())
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    # For the outermost graph and each body that TensorFlow runs: what runs, in order.
+    schedules: dict[Graph, list[Node | RegionPlan]]
+    outside: dict[Node, Obstacle]
+    # The ops from which padding starts, and for every op that meets padding, its group's.
+    padded: frozenset[Node]
+    padded_by: dict[Node, list[Node]]
+    padded_values: frozenset[Value]
+    # Ops that need, at compile time, a value that comes from the data.
+    sized_by_data: list[Node]
+
+    @property
+    def regions(self) -> list[RegionPlan]:
+        units = (unit for schedule in self.schedules.values() for unit in schedule)
+        return [unit for unit in units if isinstance(unit, RegionPlan)]

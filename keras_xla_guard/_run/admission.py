@@ -1,0 +1,35 @@
+"""Which shapes are worth a compilation: the first few, then those that recur, up to a limit."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable
+
+_AT_FIRST_SIGHT = 4
+_MOST_REMEMBERED = 4096
+
+
+class Admission:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.approved: set[Hashable] = set()
+        self.refused: set[Hashable] = set()
+        self._sightings: collections.Counter[Hashable] = collections.Counter()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.approved) >= self._limit
+
+    def is_due(self, key: Hashable) -> bool:
+        """Counts a sighting of a key that is not approved, and says whether to try it now."""
+        if self.is_full or key in self.refused:
+            return False
+        if len(self._sightings) + len(self.refused) >= _MOST_REMEMBERED:
+            self._sightings.clear()
+            self.refused.clear()
+        self._sightings[key] += 1
+        count = self._sightings[key]
+        if count == 1:
+            return len(self.approved) < _AT_FIRST_SIGHT
+        # A key whose trials settle nothing is tried ever more rarely.
+        return count <= 4 or count & (count - 1) == 0

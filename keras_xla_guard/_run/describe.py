@@ -1,0 +1,116 @@
+"""Reads the report of a function off its plan."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from keras_xla_guard._graph.ir import Graph, Node
+from keras_xla_guard._partition.plan import RegionPlan
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport, LayerPlacement, Stage
+from keras_xla_guard._run.engine import Engine
+
+_MOST_NAMES = 8
+
+
+def describe(name: str, engine: Engine) -> FunctionReport:
+    outside = [n for n in engine.plan.outside if n.op != "Const" and not n.origin.is_keras_loop()]
+    inside = [node for region in engine.regions for node in region.walk() if node.op != "Const"]
+    tried = [engine.records[region].admission.approved for region in engine.regions.values()]
+    return FunctionReport(
+        name,
+        engine.prepared.target.device_type,
+        tuple(_stages(engine, engine.prepared.graph, 0, set(outside))),
+        _layers(inside, outside),
+        (*_merged(_findings(engine, inside, outside)), *engine.notes),
+        verified=engine.is_verified and any(tried),
+    )
+
+
+def _findings(engine: Engine, inside: list[Node], outside: list[Node]) -> Iterator[Finding]:
+    plan, policy = engine.plan, engine.policy
+    for node in outside:
+        obstacle = plan.outside[node]
+        if obstacle.id == "region-plain":
+            yield Finding(obstacle.id, detail=obstacle.detail)
+        elif obstacle.id:
+            yield _at(obstacle.id, node, obstacle.detail)
+    for node in inside:
+        if node in policy.relaxed:
+            yield _at("determinism-relaxed", node)
+        elif node in plan.padded:
+            yield _at("mask-padded", node)
+        elif node in engine.prepared.repairs:
+            yield _at(engine.prepared.repairs[node], node)
+    for node in plan.sized_by_data:
+        if not node.origin.is_gradient and node not in plan.outside:
+            yield _at("data-dependent-constant", node)
+    for region in engine.regions:
+        if region.colour.is_varying:
+            yield _at("varying-size", region.nodes[0])
+            break
+
+
+def _at(finding: str, node: Node, detail: str = "") -> Finding:
+    op = getattr(node.origin.op, "type", node.op).removeprefix("Stateless" * bool(node.bodies))
+    return Finding(finding, op, node.origin.layer, node.origin.source(), detail)
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    counts = collections.Counter(findings)
+    # What the user has put outside is one decision for each place, however many ops it has.
+    chosen: dict[object, Finding] = {}
+    for finding, count in counts.items():
+        key = (finding.layer or finding.source) if finding.id == "user-outside" else finding
+        first = chosen.get(key, dataclasses.replace(finding, count=0))
+        chosen[key] = dataclasses.replace(first, count=first.count + count)
+    return list(chosen.values())
+
+
+def _stages(engine: Engine, graph: Graph, depth: int, counted: set[Node]) -> Iterator[Stage]:
+    waiting: list[Node] = []
+
+    def flush() -> Iterator[Stage]:
+        if waiting:
+            yield _stage(waiting, False, engine.prepared.devices[waiting[0]], depth, 0)
+            waiting.clear()
+
+    for unit in engine.plan.schedules[graph]:
+        if isinstance(unit, RegionPlan):
+            yield from flush()
+            nodes = [node for node in unit.walk() if node.op != "Const"]
+            record = engine.records[engine.regions[unit]]
+            compilations = len(record.admission.approved)
+            in_xla = bool(compilations) or not record.is_closed
+            yield _stage(nodes, in_xla, unit.colour.device, depth, compilations)
+        elif all(body in engine.plan.schedules for body in unit.bodies):
+            waiting += [unit] * (unit in counted)
+            for body in unit.bodies:
+                inner = list(_stages(engine, body, depth + 1, counted))
+                if inner:
+                    yield from flush()
+                    yield from inner
+        else:
+            waiting += [node for node in Graph([], [unit], []).walk() if node in counted]
+    yield from flush()
+
+
+def _stage(nodes: list[Node], in_xla: bool, device: str, depth: int, compilations: int) -> Stage:
+    def commonest(names: Iterable[str]) -> tuple[str, ...]:
+        counts = collections.Counter(filter(None, names))
+        return tuple(name for name, _ in counts.most_common(_MOST_NAMES))
+
+    ops, layers = commonest(n.op for n in nodes), commonest(n.origin.layer for n in nodes)
+    return Stage(in_xla, len(nodes), device.rpartition("device:")[2], ops, layers, depth, compilations)
+
+
+def _layers(inside: list[Node], outside: list[Node]) -> tuple[LayerPlacement, ...]:
+    in_xla = collections.Counter(node.origin.layer for node in inside)
+    plain = collections.Counter(node.origin.layer for node in outside)
+    first: dict[str, int] = {}
+    for node in inside + outside:
+        if node.origin.layer:
+            first[node.origin.layer] = min(node.origin.serial, first.get(node.origin.layer, 1 << 62))
+    return tuple(LayerPlacement(n, in_xla[n], plain[n]) for n in sorted(first, key=first.__getitem__))

@@ -1,0 +1,39 @@
+"""Name scopes that mark ops for the guard. Unlike an attribute, a scope reaches the gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+
+OUTSIDE = "xla_guard_outside"
+INSIDE = "xla_guard_inside"
+_IN_A_TAG = re.compile(rf"{OUTSIDE}(_\d+)?/".encode())
+
+
+@contextlib.contextmanager
+def marking_outside() -> Iterator[None]:
+    if tf.executing_eagerly() or tf_internals.MISSING:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tf.name_scope(OUTSIDE))
+        if not tf_internals.is_watching_new_ops(_keep_out_of_tags):
+            stack.enter_context(tf_internals.watching_new_ops(_keep_out_of_tags))
+        yield
+
+
+def _keep_out_of_tags(
+    op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+) -> list[tf.Tensor] | None:
+    """`tf.summary` puts the name scope in front of its tag."""
+    if graph is not None and op_type in ("Const", b"Const") and outputs[0].dtype == tf.string:
+        text = tf.get_static_value(outputs[0])
+        if isinstance(text, bytes) and _IN_A_TAG.search(text):
+            return [tf.constant(_IN_A_TAG.sub(b"", text))]
+    return None

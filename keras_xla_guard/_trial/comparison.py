@@ -1,0 +1,148 @@
+"""Decides whether two results differ by more than rounding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import Node
+
+# For each float type: its rounding step, and the share of a result's norm by which two right
+# results may differ without a second look.
+_PRECISIONS = {
+    tf.float64: (2.0**-52, 1e-8),
+    tf.complex128: (2.0**-52, 1e-8),
+    tf.float32: (2.0**-23, 2e-4),
+    tf.complex64: (2.0**-23, 2e-4),
+    tf.float16: (2.0**-10, 1e-2),
+    tf.bfloat16: (2.0**-7, 5e-2),
+}
+# Larger results are folded to this length. The fold is linear and keeps norms.
+_SKETCH = 16384
+_NOISE_RUNS = 3
+_NOISE_FACTOR = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    step: float
+    tolerance: float
+
+    @classmethod
+    def lowest_in(cls, nodes: Iterable[Node], device_type: str) -> Precision:
+        dtypes = {v.dtype for node in nodes for v in node.inputs + node.outputs}
+        uses_tf32 = device_type == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+        if uses_tf32 and tf.float32 in dtypes:
+            dtypes.add(tf.float16)
+        return cls(*max((_PRECISIONS[d] for d in dtypes if d in _PRECISIONS), default=(0.0, 0.0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Digest:
+    """A result, or a variable's change, small enough to keep on the host."""
+
+    shape: tuple[int, ...]
+    numbers: np.ndarray
+    # What storing the result costs in rounding, where that exceeds a share of the change.
+    floor: float = 0.0
+
+    @classmethod
+    def of(cls, tensor: tf.Tensor, before: tf.Tensor | None = None) -> Digest:
+        shape = tuple(tensor.shape)
+        if tensor.dtype not in _PRECISIONS:
+            return cls(shape, np.array(tensor).ravel())
+        with np.errstate(all="ignore"):
+            numbers, floor = _wide(tensor), 0.0
+            if before is not None and before.shape == tensor.shape:
+                change = numbers - _wide(before)
+                floor = 2 * _PRECISIONS[tensor.dtype][0] * _norm(_sketch(numbers * (change != 0)))
+                numbers = change
+            return cls(shape, _sketch(numbers), floor)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.numbers.dtype.kind not in "fc"
+
+    def distance(self, other: Digest) -> float:
+        if self.shape != other.shape:
+            return np.inf
+        if self.is_exact:
+            return float(np.count_nonzero(self.numbers != other.numbers))
+        if not np.array_equal(np.isfinite(self.numbers), np.isfinite(other.numbers)):
+            return np.inf
+        with np.errstate(all="ignore"):
+            return _norm(self.numbers - other.numbers)
+
+    def allowance(self, precision: Precision) -> float:
+        return 0.0 if self.is_exact else precision.tolerance * _norm(self.numbers) + self.floor
+
+
+def _wide(tensor: tf.Tensor) -> np.ndarray:
+    numbers = np.asarray(tensor).ravel()
+    return numbers.astype(np.float32) if tensor.dtype.size < 4 else numbers
+
+
+def _sketch(numbers: np.ndarray) -> np.ndarray:
+    wide = np.complex128 if numbers.dtype.kind == "c" else np.float64
+    rows = len(numbers) // _SKETCH
+    if rows < 2:
+        return numbers.astype(wide)
+    signs = np.random.default_rng(0).choice([-1, 1], rows).astype(numbers.dtype)
+    folded = np.einsum("r,rc->c", signs, numbers[: rows * _SKETCH].reshape(rows, _SKETCH))
+    return np.concatenate([folded, numbers[rows * _SKETCH :]]).astype(wide)
+
+
+def _norm(numbers: np.ndarray) -> float:
+    return float(np.sqrt(np.sum(np.abs(numbers[np.isfinite(numbers)]) ** 2)))
+
+
+def disagreements(
+    expected: Sequence[Digest],
+    actual: Sequence[Digest],
+    precision: Precision,
+    run_jittered: Callable[[int], Sequence[Digest]] | None = None,
+) -> list[int]:
+    """The places at which `actual` is wrong.
+
+    A result that is all cancellation, or that sits on a threshold, can differ a lot and be right.
+    So a suspect is also measured against how far plain moves when its inputs move by a rounding.
+    """
+    distances = [want.distance(got) for want, got in zip(expected, actual, strict=True)]
+    suspects = [i for i, want in enumerate(expected) if distances[i] > want.allowance(precision)]
+    for seed in range(_NOISE_RUNS if run_jittered and precision.step else 0):
+        if suspects and run_jittered:
+            try:
+                jittered = run_jittered(seed)
+            except tf.errors.OpError:
+                continue
+            noise = {i: expected[i].distance(jittered[i]) for i in suspects}
+            suspects = [i for i in suspects if not distances[i] <= _NOISE_FACTOR * noise[i] < np.inf]
+    return suspects
+
+
+def jitter(tensor: tf.Tensor, precision: Precision, generator: np.random.Generator) -> tf.Tensor:
+    """`tensor`, moved by about a rounding. Whole numbers stay, as they may be ids or labels."""
+    if tensor.dtype not in _PRECISIONS:
+        return tensor
+    numbers = _wide(tensor)
+    with np.errstate(all="ignore"):
+        if np.array_equal(numbers, np.round(numbers)):
+            return tensor
+        step = 2 * max(precision.step, _PRECISIONS[tensor.dtype][0])
+        moved = numbers + numbers * step * generator.integers(-1, 2, len(numbers), np.int8).astype("f")
+    return tf.cast(tf.constant(moved.reshape(tensor.shape)), tensor.dtype)
+
+
+def worst_pair(expected: tf.Tensor, actual: tf.Tensor) -> str:
+    """A sentence with both values, where they are furthest apart."""
+    if expected.shape != actual.shape:
+        return f"XLA gave the shape {actual.shape} where plain TensorFlow gives {expected.shape}."
+    want, got = (np.asarray(each).ravel().astype(np.complex128) for each in (expected, actual))
+    with np.errstate(all="ignore"):
+        gaps = np.where(np.isnan(want) & np.isnan(got) | (want == got), 0, np.abs(want - got))
+    place = int(np.argmax(np.nan_to_num(gaps, nan=np.inf)))
+    want_text, got_text = (f"{v if v.imag else v.real:.7g}" for v in (want[place], got[place]))
+    return f"XLA gave {got_text} where plain TensorFlow gives {want_text}."

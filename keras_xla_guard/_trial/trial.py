@@ -1,0 +1,91 @@
+"""Compiles a region for one set of inputs, and compares it with its plain form."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose.target import device_type
+from keras_xla_guard._partition.plan import Plan
+from keras_xla_guard._trial import compile_errors, narrowing
+from keras_xla_guard._trial.comparison import Digest, Precision, disagreements, jitter
+from keras_xla_guard._trial.copies import Copies, new_variable, read
+from keras_xla_guard._trial.verdicts import Failed, Passed, PlainFails, Verdict
+
+
+def run_trial(region: Region, inputs: list[tf.Tensor], plan: Plan, verify: bool) -> Verdict:
+    expected = None
+    try:
+        # Plain goes first: its errors are the user's, and on some of them XLA would abort.
+        expected = _plain_digests(region, inputs) if verify else None
+    except (tf.errors.ResourceExhaustedError, MemoryError):
+        pass
+    except tf.errors.OpError:
+        return PlainFails()
+    try:
+        copies = Copies(region, inputs)
+        outputs, failed_check = region.run_compiled(copies.inputs)
+        if failed_check is None and expected is None:
+            return Passed(outputs, is_verified=False)
+        if failed_check is None and expected is not None:
+            actual = _digests(outputs, copies)
+            del copies
+            return _compare(region, inputs, plan, expected, actual) or Passed(outputs, True)
+    except (tf.errors.ResourceExhaustedError, MemoryError):
+        return Passed(None, is_verified=False)
+    except tf.errors.OpError as error:
+        if expected is None and _fails_plain(region, inputs):
+            return PlainFails()
+        return compile_errors.explain(region, inputs, error.message)
+    if expected is None and _fails_plain(region, inputs):
+        return PlainFails()
+    detail = "Its form for XLA does not cover these inputs."
+    return Failed("unsafe-op", detail, failed_check, may_be_chance=True)
+
+
+def compiled_outputs(region: Region, inputs: list[tf.Tensor]) -> list[tf.Tensor] | None:
+    try:
+        outputs, failed_check = region.run_compiled(Copies(region, inputs).inputs)
+    except tf.errors.OpError:
+        return None
+    return None if failed_check else outputs
+
+
+def _digests(outputs: list[tf.Tensor], copies: Copies) -> list[Digest]:
+    changes = [Digest.of(copies.after(index), old) for index, old in copies.before.items()]
+    return [Digest.of(output) for output in outputs] + changes
+
+
+def _plain_digests(region: Region, inputs: list[tf.Tensor]) -> list[Digest]:
+    copies = Copies(region, inputs)
+    return _digests(region.run_plain(copies.inputs), copies)
+
+
+def _fails_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
+    try:
+        region.run_plain(Copies(region, inputs).inputs)
+    except tf.errors.OpError:
+        return True
+    return False
+
+
+def _compare(
+    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], actual: list[Digest]
+) -> Failed | None:
+    precision = Precision.lowest_in(region.graph.walk(), device_type(region.plan.colour.device))
+
+    def run_jittered(seed: int) -> list[Digest]:
+        generator, moved = np.random.default_rng(seed), []
+        for index, tensor in enumerate(inputs):
+            dtype = region.variable_dtypes.get(index)
+            if dtype is not None:
+                tensor = new_variable(jitter(read(tensor, dtype), precision, generator), tensor.device)
+            elif index not in region.lowered.constants:
+                tensor = jitter(tensor, precision, generator)
+            moved.append(tensor)
+        return _plain_digests(region, moved)
+
+    if not disagreements(expected, actual, precision, run_jittered):
+        return None
+    return narrowing.find_wrong_op(region, inputs, plan, precision, actual)
