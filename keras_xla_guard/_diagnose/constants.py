@@ -81,7 +81,9 @@ def _slice_bounds(node: Node) -> list[Value] | None:
     needed = [node.inputs[3]]
     for place, entry in enumerate(slices.entries(node, len(lengths))):
         if entry.kind == "range" and lengths[place] is None:
-            for vector, is_used in zip(node.inputs[1:3], (entry.has_begin, entry.has_end), strict=True):
+            for vector, is_used in zip(
+                node.inputs[1:3], (entry.has_begin, entry.has_end), strict=True
+            ):
                 if is_used:
                     needed.append(slices.element(vector, place) or vector)
     return needed

@@ -34,7 +34,9 @@ class _Guarded:
 
 
 class _StandIn(type):
-    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kw: Any) -> Any:
+    def __new__(
+        cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kw: Any
+    ) -> Any:
         if not any(isinstance(base, _StandIn) for base in bases):
             return super().__new__(cls, name, bases, namespace, **kw)
         real = [(_Guarded, keras.Model) if isinstance(b, _StandIn) else (b,) for b in bases]

@@ -51,5 +51,7 @@ def outside_compilation(function: Callable[..., Any] | None = None, /) -> Any:
     ```
     """
     if function is not None and not callable(function):
-        raise TypeError(f"`outside_compilation` takes a function or nothing. Received: {function!r}")
+        raise TypeError(
+            f"`outside_compilation` takes a function or nothing. Received: {function!r}"
+        )
     return _Outside() if function is None else _Outside()(function)

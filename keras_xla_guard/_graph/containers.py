@@ -101,7 +101,9 @@ class Containers:
                 self._join(operand, *(Value(body.args[index]) for body in node.bodies))
             for output in node.outputs:
                 if node.op in LOOPS:
-                    self._join(output, node.inputs[output.port], node.bodies[1].results[output.port])
+                    self._join(
+                        output, node.inputs[output.port], node.bodies[1].results[output.port]
+                    )
                 else:
                     self._join(output, *(body.results[output.port] for body in node.bodies))
             return

@@ -74,7 +74,8 @@ def _frames(op: Any) -> list[Any]:
     return [
         frame
         for frame in frames
-        if not frame.filename.startswith(generated) and "__autograph_generated" not in frame.filename
+        if not frame.filename.startswith(generated)
+        and "__autograph_generated" not in frame.filename
     ]
 
 

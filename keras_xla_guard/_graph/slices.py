@@ -61,5 +61,7 @@ def moving_entries(node: Node) -> list[int | None] | None:
     lengths: list[int | None] = []
     for place, entry in enumerate(entries(node, node.inputs[3].shape[0])):
         bounded = entry.kind == "range" and entry.has_begin and entry.has_end
-        lengths.append(window_length(node, place) if bounded else 1 if entry.kind == "index" else None)
+        lengths.append(
+            window_length(node, place) if bounded else 1 if entry.kind == "index" else None
+        )
     return lengths

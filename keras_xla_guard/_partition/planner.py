@@ -115,7 +115,9 @@ class _Planner:
     def _untie(self, nodes: set[Node]) -> None:
         self._unpad([g for g in self._groups if g.nodes[0] in nodes], _SPLIT_BY_OUTSIDE)
         placement = self._placement
-        tied = [n for tie in placement.ties for n in tie if n in nodes and n not in placement.outside]
+        tied = [
+            n for tie in placement.ties for n in tie if n in nodes and n not in placement.outside
+        ]
         if not tied:
             raise RuntimeError("the replicas' collectives are in different orders")
         # The loop that fills a list, and the one that empties it, must share a region.

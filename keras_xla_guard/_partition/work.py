@@ -32,7 +32,9 @@ def _is_bookkeeping(node: Node, knowledge: Knowledge) -> bool:
         return False
     if all(value in knowledge for value in node.outputs):
         return True
-    if any(value.dtype.is_floating or value.dtype.is_complex for value in node.inputs + node.outputs):
+    if any(
+        value.dtype.is_floating or value.dtype.is_complex for value in node.inputs + node.outputs
+    ):
         return False
     counts = [value.shape.num_elements() for value in node.outputs]
     return all(count is not None and count <= _LARGEST_SIZE_VECTOR for count in counts)

@@ -103,7 +103,9 @@ def _stage(nodes: list[Node], in_xla: bool, device: str, depth: int, compilation
         return tuple(name for name, _ in counts.most_common(_MOST_NAMES))
 
     ops, layers = commonest(n.op for n in nodes), commonest(n.origin.layer for n in nodes)
-    return Stage(in_xla, len(nodes), device.rpartition("device:")[2], ops, layers, depth, compilations)
+    return Stage(
+        in_xla, len(nodes), device.rpartition("device:")[2], ops, layers, depth, compilations
+    )
 
 
 def _layers(inside: list[Node], outside: list[Node]) -> tuple[LayerPlacement, ...]:
@@ -112,5 +114,9 @@ def _layers(inside: list[Node], outside: list[Node]) -> tuple[LayerPlacement, ..
     first: dict[str, int] = {}
     for node in inside + outside:
         if node.origin.layer:
-            first[node.origin.layer] = min(node.origin.serial, first.get(node.origin.layer, 1 << 62))
-    return tuple(LayerPlacement(n, in_xla[n], plain[n]) for n in sorted(first, key=first.__getitem__))
+            first[node.origin.layer] = min(
+                node.origin.serial, first.get(node.origin.layer, 1 << 62)
+            )
+    return tuple(
+        LayerPlacement(n, in_xla[n], plain[n]) for n in sorted(first, key=first.__getitem__)
+    )

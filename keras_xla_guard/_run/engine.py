@@ -130,7 +130,10 @@ class Engine:
         misses = []
         for region, kept in self._gates.take_misses({r.serial: r for r in self.regions.values()}):
             rest = iter(kept)
-            tensors = [self._handle(v, known) if v.dtype == tf.resource else next(rest) for v in region.inputs]
+            tensors = [
+                self._handle(v, known) if v.dtype == tf.resource else next(rest)
+                for v in region.inputs
+            ]
             misses.append((region, tensors))
         try:
             for region, tensors in misses:
@@ -207,7 +210,9 @@ class Engine:
         self._note("region-plain", failure.detail)
         self._close(region)
 
-    def _split_off_what_varies(self, region: Region, key: Hashable, inputs: list[tf.Tensor]) -> None:
+    def _split_off_what_varies(
+        self, region: Region, key: Hashable, inputs: list[tf.Tensor]
+    ) -> None:
         record = self.records[region]
         if record.samples is None or not (region.unsized or region.lowered.constants):
             return
@@ -248,7 +253,9 @@ def _follows_from_arguments(plan: Plan, regions: dict[RegionPlan, Region]) -> bo
 
 def _has_an_empty_input(region: Region, inputs: list[tf.Tensor]) -> bool:
     unsized = [index for index in region.unsized if index not in region.lowered.constants]
-    return any(inputs[i].shape.num_elements() == 0 and 0 not in _dimensions(region, i) for i in unsized)
+    return any(
+        inputs[i].shape.num_elements() == 0 and 0 not in _dimensions(region, i) for i in unsized
+    )
 
 
 def _dimensions(region: Region, index: int) -> list[int | None]:

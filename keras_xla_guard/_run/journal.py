@@ -37,4 +37,6 @@ class Journal:
 
 
 def _emit(message: str, is_warning: bool = False) -> None:
-    log.emit(message, is_warning=is_warning, on_a_new_line=keras_internals.progress_bar_is_mid_line())
+    log.emit(
+        message, is_warning=is_warning, on_a_new_line=keras_internals.progress_bar_is_mid_line()
+    )

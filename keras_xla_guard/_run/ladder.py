@@ -35,7 +35,9 @@ class Ladder:
         if not culprit.bodies and (failure.is_general or self._blamed.count(fault) >= 2):
             culprits = [node for node in self._graph.walk() if _is_like(node, culprit)]
         self._blamed.append(fault)
-        kind = "control-flow" if culprit.bodies and failure.kind == "compile-error" else failure.kind
+        kind = (
+            "control-flow" if culprit.bodies and failure.kind == "compile-error" else failure.kind
+        )
         return _excluding(policy, culprits, Obstacle(kind, failure.detail))
 
 
@@ -45,7 +47,9 @@ def give_up(policy: Policy, nodes: Iterable[Node], detail: str) -> Policy:
 
 
 def _excluding(policy: Policy, nodes: list[Node], obstacle: Obstacle) -> Policy:
-    return dataclasses.replace(policy, excluded={**dict.fromkeys(nodes, obstacle), **policy.excluded})
+    return dataclasses.replace(
+        policy, excluded={**dict.fromkeys(nodes, obstacle), **policy.excluded}
+    )
 
 
 def _is_like(node: Node, other: Node) -> bool:

@@ -55,14 +55,18 @@ class Runner:
             inputs = inputs + trace.streams.counters
         signature = tuple([tf_internals.shape_tuple(inputs[index]) for index in trace.unsized])
         setting = tf_internals.is_deterministic(), tf_internals.device_scope()
-        route = self._routes.get((setting, signature)) or self._find_route(setting, signature, inputs)
+        route = self._routes.get((setting, signature)) or self._find_route(
+            setting, signature, inputs
+        )
         try:
             return route(inputs)
         except tf.errors.OpError as error:
             user_errors.clear_xla(error, trace.graph)
             raise
 
-    def _find_route(self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]) -> FlatCall:
+    def _find_route(
+        self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]
+    ) -> FlatCall:
         if self._fault is None and (self._engines or self._owner.admits(self)):
             with self._thinking():
                 route = self._plan_route(setting, signature, inputs)
@@ -79,7 +83,9 @@ class Runner:
         if engine is None:
             options = self._owner.options
             prepared, policy = self.trace.prepare(self.trace.target(inputs), options)
-            engine = self._engines[setting] = Engine(prepared, policy, options, self._owner.announce)
+            engine = self._engines[setting] = Engine(
+                prepared, policy, options, self._owner.announce
+            )
         self._publish(engine, is_final=False)
         is_ready = (is_new or engine.is_direct) and self._mending(
             engine, lambda: engine.rehearse(inputs, signature)
@@ -148,7 +154,9 @@ class Runner:
     def _publish(self, engine: Engine, is_final: bool) -> None:
         state = id(engine.plan), engine.trials, len(engine.notes), is_final
         if state != self._published and (is_final or self._owner.options.mode == "strict"):
-            self.report = dataclasses.replace(describe(self.name, engine), startup_seconds=self._seconds)
+            self.report = dataclasses.replace(
+                describe(self.name, engine), startup_seconds=self._seconds
+            )
             self._owner.publish(self, is_final)
             self._published = state
 

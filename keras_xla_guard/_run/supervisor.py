@@ -66,7 +66,9 @@ class Supervisor:
         with self._lock:
             admission = self._admission
             if admission.is_full:
-                self.note(Finding("shape-limit", detail=f"max_shapes is {self.options.max_shapes}."))
+                self.note(
+                    Finding("shape-limit", detail=f"max_shapes is {self.options.max_shapes}.")
+                )
             # A plain sampler's place in its stream cannot move to another plan later.
             has_streams = runner.trace.has_plain_streams
             is_due = admission.is_due(runner) or (has_streams and not admission.is_full)

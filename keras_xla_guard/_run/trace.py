@@ -33,7 +33,8 @@ class Trace:
         self.unsized = [
             index
             for index, arg in enumerate(self.graph.args)
-            if arg.dtypes[0] not in (tf.resource, tf.variant) and not arg.shapes[0].is_fully_defined()
+            if arg.dtypes[0] not in (tf.resource, tf.variant)
+            and not arg.shapes[0].is_fully_defined()
         ]
 
     @functools.cached_property

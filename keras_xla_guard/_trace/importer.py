@@ -189,7 +189,8 @@ def _is_alias(node: Node) -> bool:
     if node.dtypes == [tf.resource] or node.dtypes == [tf.variant]:
         return not node.controls or node.dtypes == [tf.resource]
     return not node.controls and all(
-        value.shape.is_subtype_of(shape) for value, shape in zip(node.inputs, node.shapes, strict=True)
+        value.shape.is_subtype_of(shape)
+        for value, shape in zip(node.inputs, node.shapes, strict=True)
     )
 
 

@@ -34,7 +34,9 @@ class Precision:
     @classmethod
     def lowest_in(cls, nodes: Iterable[Node], device_type: str) -> Precision:
         dtypes = {v.dtype for node in nodes for v in node.inputs + node.outputs}
-        uses_tf32 = device_type == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+        uses_tf32 = (
+            device_type == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+        )
         if uses_tf32 and tf.float32 in dtypes:
             dtypes.add(tf.float16)
         return cls(*max((_PRECISIONS[d] for d in dtypes if d in _PRECISIONS), default=(0.0, 0.0)))
@@ -119,7 +121,9 @@ def disagreements(
             except tf.errors.OpError:
                 continue
             noise = {i: expected[i].distance(jittered[i]) for i in suspects}
-            suspects = [i for i in suspects if not distances[i] <= _NOISE_FACTOR * noise[i] < np.inf]
+            suspects = [
+                i for i in suspects if not distances[i] <= _NOISE_FACTOR * noise[i] < np.inf
+            ]
     return suspects
 
 
@@ -132,7 +136,9 @@ def jitter(tensor: tf.Tensor, precision: Precision, generator: np.random.Generat
         if np.array_equal(numbers, np.round(numbers)):
             return tensor
         step = 2 * max(precision.step, _PRECISIONS[tensor.dtype][0])
-        moved = numbers + numbers * step * generator.integers(-1, 2, len(numbers), np.int8).astype("f")
+        moved = numbers + numbers * step * generator.integers(-1, 2, len(numbers), np.int8).astype(
+            "f"
+        )
     return tf.cast(tf.constant(moved.reshape(tensor.shape)), tensor.dtype)
 
 

@@ -36,7 +36,9 @@ def _bisect(region: Region, inputs: list[tf.Tensor]) -> Node | None:
     given = dict(zip(region.inputs, inputs, strict=True))
 
     def compiles(count: int) -> bool:
-        later = {value for node in nodes[count:] for value in node.inputs} | set(region.plan.outputs)
+        later = {value for node in nodes[count:] for value in node.inputs} | set(
+            region.plan.outputs
+        )
         outputs = [
             value
             for node in nodes[:count]

@@ -31,7 +31,9 @@ class Copies:
         self.inputs = list(inputs)
         self.before = {i: read(inputs[i], region.variable_dtypes[i]) for i in region.written}
         # One variable passed twice must stay one variable.
-        copies = {id(inputs[i]): new_variable(old, inputs[i].device) for i, old in self.before.items()}
+        copies = {
+            id(inputs[i]): new_variable(old, inputs[i].device) for i, old in self.before.items()
+        }
         self.inputs = [copies.get(id(tensor), tensor) for tensor in inputs]
 
     def after(self, index: int) -> tf.Tensor:

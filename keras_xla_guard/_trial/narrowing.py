@@ -33,7 +33,8 @@ def find_wrong_op(
         value
         for node in region.plan.nodes
         for value in node.outputs
-        if value.dtype not in (tf.resource, tf.variant, tf.string) and value not in plan.padded_values
+        if value.dtype not in (tf.resource, tf.variant, tf.string)
+        and value not in plan.padded_values
     ]
     outputs = list(dict.fromkeys(region.plan.outputs + visible))
     opened = Region(dataclasses.replace(region.plan, outputs=outputs), region.padded)
@@ -76,7 +77,9 @@ def _check(
     return [from_xla.get(port, output) for port, output in enumerate(outputs)]
 
 
-def _check_variables(region: Region, in_plain: Copies, in_xla: Copies, precision: Precision) -> None:
+def _check_variables(
+    region: Region, in_plain: Copies, in_xla: Copies, precision: Precision
+) -> None:
     for index, old in in_plain.before.items():
         expected, actual = in_plain.after(index), in_xla.after(index)
         if disagreements([Digest.of(expected, old)], [Digest.of(actual, old)], precision):

@@ -71,7 +71,11 @@ def _fails_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
 
 
 def _compare(
-    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], actual: list[Digest]
+    region: Region,
+    inputs: list[tf.Tensor],
+    plan: Plan,
+    expected: list[Digest],
+    actual: list[Digest],
 ) -> Failed | None:
     precision = Precision.lowest_in(region.graph.walk(), device_type(region.plan.colour.device))
 
@@ -80,7 +84,9 @@ def _compare(
         for index, tensor in enumerate(inputs):
             dtype = region.variable_dtypes.get(index)
             if dtype is not None:
-                tensor = new_variable(jitter(read(tensor, dtype), precision, generator), tensor.device)
+                tensor = new_variable(
+                    jitter(read(tensor, dtype), precision, generator), tensor.device
+                )
             elif index not in region.lowered.constants:
                 tensor = jitter(tensor, precision, generator)
             moved.append(tensor)

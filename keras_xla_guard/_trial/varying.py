@@ -31,7 +31,9 @@ def varying_ops(
     return min(filter(None, differences), key=len, default=set())
 
 
-def _sizes(region: Region, inputs: list[tf.Tensor], padded: Collection[Value]) -> dict[Node, object]:
+def _sizes(
+    region: Region, inputs: list[tf.Tensor], padded: Collection[Value]
+) -> dict[Node, object]:
     """For each op, all that XLA would compile into it."""
     sizes: dict[Node, object] = {}
 

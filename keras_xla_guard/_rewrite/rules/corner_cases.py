@@ -21,7 +21,9 @@ def skip_nan(op: Op, x: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
 
 def _narrows_floats(site: Site) -> bool:
     target = site.node.dtypes[0]
-    return _takes_floats(site) and target.is_integer and target.size < 4 and site.device_type == "CPU"
+    return (
+        _takes_floats(site) and target.is_integer and target.size < 4 and site.device_type == "CPU"
+    )
 
 
 @rule("Cast", finding="", when=_narrows_floats)

@@ -139,6 +139,8 @@ def _indexes_a_list(site: Site) -> bool:
 
 
 @rule("TensorListGetItem", "TensorListSetItem", finding="", when=_indexes_a_list)
-def check_list_index(op: Op, items: tf.Tensor, index: tf.Tensor, last: tf.Tensor) -> list[tf.Tensor]:
+def check_list_index(
+    op: Op, items: tf.Tensor, index: tf.Tensor, last: tf.Tensor
+) -> list[tf.Tensor]:
     require(in_range(index, tf.raw_ops.TensorListLength(input_handle=items)))
     return op.keep(items, index, last)

@@ -35,7 +35,9 @@ def _fixed_bounds(site: Site, builder: Builder) -> list[Value]:
     for place, (entry, length) in enumerate(_moving_slice(site)):  # type: ignore[arg-type,var-annotated]
         if entry.kind == "range" and length is None:
             used = (entry.has_begin, entry.has_end)
-            found += [slices.element(v, place) for v, u in zip(node.inputs[1:3], used, strict=True) if u]
+            found += [
+                slices.element(v, place) for v, u in zip(node.inputs[1:3], used, strict=True) if u
+            ]
     if None in found:
         raise Declined("its bounds are computed as one vector")
     return [value for value in found if value is not None]
@@ -118,7 +120,9 @@ def place_at_a_moving_position(
 
 
 @rule("Slice", finding="", when=lambda site: site.node.inputs[1] not in site.knowledge)
-def block_at_a_moving_position(op: Op, x: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+def block_at_a_moving_position(
+    op: Op, x: tf.Tensor, begin: tf.Tensor, size: tf.Tensor
+) -> tf.Tensor:
     whole = tf.shape(x, size.dtype)
     size = tf.where(size < 0, whole, size)
     require((begin >= 0) & (begin + size <= whole))

@@ -1,0 +1,26 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras  # noqa: E402
+import pytest  # noqa: E402
+import tensorflow as tf  # noqa: E402
+
+from keras_xla_guard._compat import tf_internals  # noqa: E402
+
+# Before any op runs: the tests of placement and of tf.distribute need several devices.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+
+@pytest.fixture(autouse=True)
+def _default_settings():
+    yield
+    tf_internals.set_deterministic(False)
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture
+def determinism():
+    tf.config.experimental.enable_op_determinism()

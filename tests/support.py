@@ -1,0 +1,110 @@
+"""Shared assertions. Each compares the guard with the plain graph."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard import guard, report
+
+# Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
+RETREATS = {"guard-fault", "region-plain", "compile-error", "wrong-result"}
+
+
+def ids(target):
+    return {finding.id for finding in report(target).findings}
+
+
+def only_function(target):
+    (function,) = report(target).functions
+    return function
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    actual, expected = (
+        tf.nest.flatten(each, expand_composites=True) for each in (actual, expected)
+    )
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected, strict=True):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if want.dtype.kind in "fcV" or want.dtype.name == "bfloat16":
+            wide = np.complex128 if want.dtype.kind == "c" else np.float64
+            np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol=rtol, atol=atol)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+def run_both(function, *calls, rtol=1e-5, atol=1e-6, signature=None, **options):
+    """Makes each call twice, plain and guarded, and returns the guarded function.
+
+    A call is a tuple of arguments, or a single one. The second round runs in XLA for certain.
+    """
+    calls = [call if isinstance(call, tuple) else (call,) for call in calls]
+    calls = [tf.nest.map_structure(_as_tensor, call) for call in calls] * 2
+    options = {"mode": "xla", "verbose": 0, **options}
+    tf.random.set_seed(0)
+    plain = tf.function(function, input_signature=signature)
+    expected = [plain(*call) for call in calls]
+    tf.random.set_seed(0)
+    guarded = guard(function, input_signature=signature, **options)
+    assert_close([guarded(*call) for call in calls], expected, rtol, atol)
+    return guarded
+
+
+def _as_tensor(value):
+    return tf.constant(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def assert_compiles_whole(function, *calls, finding=None, **kwargs):
+    """Passes if every op runs in XLA, as one region, with plain's results."""
+    guarded = run_both(function, *calls, **kwargs)
+    described = only_function(guarded)
+    assert (described.regions, described.ops_outside) == (1, 0), report(guarded)
+    assert described.verified and not ids(guarded) & RETREATS, report(guarded)
+    assert finding is None or finding in ids(guarded), report(guarded)
+    return guarded
+
+
+def assert_runs_outside(function, *calls, op, because="", **kwargs):
+    """Passes if `op` stays outside XLA, with plain's results and `because` in its finding."""
+    guarded = run_both(function, *calls, **kwargs)
+    outside = [f for f in report(guarded).findings if f.kind.outcome == "outside" and f.op == op]
+    assert outside and because in outside[0].what_happened, report(guarded)
+    assert "guard-fault" not in ids(guarded), report(guarded)
+    return guarded
+
+
+def with_gradient(function):
+    """`function`, also returning the gradient of a weighted sum for its float arguments."""
+
+    def differentiated(*args):
+        floats = [arg for arg in args if tf.is_tensor(arg) and arg.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            result = function(*args)
+            loss = tf.reduce_sum(tf.sin(tf.nest.flatten(result)[0]))
+        gradients = tape.gradient(loss, floats, unconnected_gradients="zero")
+        return result, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    return differentiated
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def train_both(build, train, *, rtol=2e-4, atol=1e-5, **options):
+    """Builds and trains a model twice from one seed, plain and guarded. Returns the guarded one."""
+    outcomes = []
+    for is_guarded in (False, True):
+        keras.utils.set_random_seed(0)
+        model = build()
+        if is_guarded:
+            guard(model, **{"mode": "xla", "verbose": 0, **options})
+        result = train(model)
+        state = model.variables + (model.optimizer.variables if model.compiled else [])
+        result = getattr(result, "history", result)
+        outcomes.append(([] if result is None else result, [v.numpy() for v in state]))
+    assert_close(outcomes[1], outcomes[0], rtol, atol)
+    assert "guard-fault" not in ids(model), report(model)
+    return model
