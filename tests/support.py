@@ -1,5 +1,12 @@
 """Shared assertions. Each compares the guard with the plain graph."""
 
+import itertools
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -108,3 +115,40 @@ def train_both(build, train, *, rtol=2e-4, atol=1e-5, **options):
     assert_close(outcomes[1], outcomes[0], rtol, atol)
     assert "guard-fault" not in ids(model), report(model)
     return model
+
+
+class Callback(keras.layers.Layer):
+    """Scales its input by a number that Python computes, and counts the calls."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.calls = itertools.count()
+
+    def scale(self, x):
+        next(self.calls)
+        return np.float32(1 + np.abs(x).mean())
+
+    def call(self, x):
+        scale = tf.py_function(self.scale, [tf.stop_gradient(x)], tf.float32)
+        return x * tf.stop_gradient(tf.reshape(scale, []))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def small_model(*middle, optimizer="adam", **compile_arguments):
+    dense = keras.layers.Dense
+    model = keras.Sequential([keras.Input((4,)), dense(8, "tanh"), *middle, dense(1)])
+    compile_arguments = {"jit_compile": False, "metrics": ["mae"], **compile_arguments}
+    model.compile(optimizer, "mse", **compile_arguments)
+    return model
+
+
+def run_python(code, *arguments, **environment):
+    """Runs `code` in a new process, and returns all that it printed."""
+    root = str(pathlib.Path(__file__).parents[1])
+    environment = {**os.environ, "PYTHONPATH": root, **environment}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr

@@ -85,7 +85,7 @@ def variable_shape(handle: tf.Tensor) -> tf.TensorShape:
 
 
 @contextlib.contextmanager
-def watching_new_ops(callback: Callable[..., None]) -> Iterator[None]:
+def watching_new_ops(callback: Callable[..., Any]) -> Iterator[None]:
     """Call `callback` for each op that this thread, or a replica thread of it, creates."""
     op_callbacks.add_op_callback(callback)
     try:
@@ -94,7 +94,7 @@ def watching_new_ops(callback: Callable[..., None]) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
-def is_watching_new_ops(callback: Callable[..., None]) -> bool:
+def is_watching_new_ops(callback: Callable[..., Any]) -> bool:
     return callback in context.context().op_callbacks
 
 

@@ -6,7 +6,8 @@ import re
 
 _NODE = re.compile(r"\{\{node ([^}\s]+)\}\}|\bnode '?([\w./>-]+)'?|\bNode: '([^']+)'")
 _NOISE = re.compile(
-    r"\{\{[^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]|Graph execution error:|on XLA_\w+_JIT|xla_guard_\w+(\[.*?\])?"
+    r"\{\{[^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]|Graph execution error:|on XLA_\w+_JIT"
+    r"|xla_guard_\w+(\[.*?\])?|Python Code Location.*"
     r"|tf2xla conversion failed.*|The op is created at.*|Stack trace for op definition.*",
     re.DOTALL,
 )

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, pass_into, written_handles
-from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
 from keras_xla_guard._rewrite import loop_bounds
 from keras_xla_guard._rewrite.templates import splice
 
@@ -122,10 +122,17 @@ def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
 
 
 def write_after_checks(graph: Graph) -> None:
-    """In a plain graph, let no variable change while an earlier check may still fail."""
-    builder, checks = Builder([]), []
+    """In a plain graph, let no update from the data land while an earlier check may still fail.
+
+    A counter is left alone: in the user's plain step it advances long before any check runs.
+    """
+    from_data = {arg for arg in graph.args if arg.dtypes != [tf.resource]}
+    builder = Builder([])
+    checks: list[Node] = []
     for node in graph.nodes:
-        if checks and written_handles([node]):
+        if node.op not in MEASURES and not from_data.isdisjoint(node.predecessors):
+            from_data.add(node)
+        if checks and node in from_data and written_handles([node]):
             if len(checks) > 1:
                 checks = [builder.node("NoOp", after=checks)]
             node.controls = [*node.controls, *checks]

@@ -51,7 +51,8 @@ def counts(loop: Node) -> list[Count]:
 
 def iteration_bound(loop: Node, builder: Builder, knowledge: Knowledge) -> Value | None:
     """Adds nodes that compute, ahead of `loop`, the most iterations that it can make."""
-    from_shapes, from_data = [], []
+    from_shapes: list[Value] = []
+    from_data: list[Value] = []
     for count in counts(loop):
         start = loop.inputs[count.variable]
         limit = _hoist(loop, count.limit, builder)

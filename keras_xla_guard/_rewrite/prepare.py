@@ -62,7 +62,9 @@ def _choose_rewrite(
         return
     try:
         rewrite = find_rewrite(site)
-    except Declined as reason:
+    except Exception as error:
+        # A rule that trips over an odd op costs that op its place in XLA, and no more.
+        reason = error if isinstance(error, Declined) else f"its rule failed ({error!r:.200})"
         detail = f"It could not be rewritten, because {reason}."
         obstacles[node] = Obstacle(obstacle.id if obstacle else "unsafe-op", detail)
         return

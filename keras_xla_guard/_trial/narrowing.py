@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 import tensorflow as tf
@@ -42,7 +43,7 @@ def find_wrong_op(
         in_xla, in_plain = Copies(region, inputs), Copies(region, inputs)
         seen = dict(zip(outputs, opened.run_compiled(in_xla.inputs)[0], strict=True))
         with tf.device(region.plan.colour.device):
-            interpret(region.graph, in_plain.inputs, lambda *op: _check(*op, seen, precision))
+            interpret(region.graph, in_plain.inputs, functools.partial(_check, seen, precision))
         _check_variables(region, in_plain, in_xla, precision)
     except _Found as found:
         return found.verdict
@@ -55,7 +56,7 @@ def find_wrong_op(
 
 
 def _check(
-    node: Node, inputs: list[tf.Tensor], seen: dict[Value, tf.Tensor], precision: Precision
+    seen: dict[Value, tf.Tensor], precision: Precision, node: Node, inputs: list[tf.Tensor]
 ) -> list[tf.Tensor]:
     outputs = list(run_node(node, inputs))
     from_xla = {p: seen[v] for p in range(len(outputs)) if (v := Value(node.source, p)) in seen}

@@ -30,3 +30,19 @@ def _narrows_floats(site: Site) -> bool:
 def wrap_around(op: Op, x: tf.Tensor) -> tf.Tensor:
     """A CPU wraps a float that does not fit a small integer, where XLA saturates."""
     return tf.cast(tf.cast(x, tf.int32), op.attr("DstT"))
+
+
+@rule(
+    "ResizeBilinearGrad",
+    finding="",
+    when=lambda site: site.obstacle is None and site.node.dtypes[0] != tf.float32,
+)
+def resize_gradient_in_float32(op: Op, grad: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
+    """For other types, XLA's kernel passes off its float32 result as one of that type."""
+    wide = tf.raw_ops.ResizeBilinearGrad(
+        grads=grad,
+        original_image=tf.cast(image, tf.float32),
+        align_corners=op.attr("align_corners"),
+        half_pixel_centers=op.attr("half_pixel_centers"),
+    )
+    return tf.cast(wide, image.dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._rewrite.registry import Op, require_constant, rule
 from keras_xla_guard._rewrite.templates import Declined
 
@@ -58,11 +59,6 @@ def route_to_first_maximum(
         is_largest = tf.equal(tf.strided_slice(padded, offset, span + offset, strides), pooled)
         share = tf.where(is_largest & is_open, grad, tf.zeros_like(grad))
         is_open &= ~is_largest
-        total += tf.raw_ops.XlaPad(
-            input=share,
-            padding_value=tf.zeros([], grad.dtype),
-            padding_low=offset,
-            padding_high=shape + before + after - span - offset,
-            padding_interior=gaps,
-        )
+        rest = shape + before + after - span - offset
+        total += xla_ops.pad(share, tf.zeros([], grad.dtype), offset, rest, gaps)
     return tf.slice(total, before, shape)

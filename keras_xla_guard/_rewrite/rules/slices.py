@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._graph import slices
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Value
@@ -86,7 +87,7 @@ def slice_at_a_moving_position(
         starts.append(tf.cast(start, tf.int32))
         spans.append(span)
         shape += [span] * (kind != "index")
-    window = tf.raw_ops.XlaDynamicSlice(input=x, start_indices=starts, size_indices=spans)
+    window = xla_ops.dynamic_slice(x, starts, spans)
     return tf.reshape(window, tf.stack(shape) if shape else tf.zeros([0], tf.int32))
 
 
@@ -114,8 +115,8 @@ def place_at_a_moving_position(
             starts.append(_clamped(begin[place], size) if moves else 0)
             spans.append(1 if kind == "index" else tf.shape(grad)[axis])
         axis += kind != "index"
-    return tf.raw_ops.XlaDynamicUpdateSlice(
-        input=tf.zeros(shape, grad.dtype), update=tf.reshape(grad, spans), indices=starts
+    return xla_ops.dynamic_update_slice(
+        tf.zeros(shape, grad.dtype), tf.reshape(grad, spans), starts
     )
 
 
@@ -126,4 +127,4 @@ def block_at_a_moving_position(
     whole = tf.shape(x, size.dtype)
     size = tf.where(size < 0, whole, size)
     require((begin >= 0) & (begin + size <= whole))
-    return tf.raw_ops.XlaDynamicSlice(input=x, start_indices=begin, size_indices=size)
+    return xla_ops.dynamic_slice(x, begin, size)
