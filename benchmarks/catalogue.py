@@ -1,0 +1,59 @@
+"""What is measured, as plain data, so that the process that takes turns needs no TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+
+# Padded lengths that recur, as they do when sentences are put in buckets.
+LENGTHS = (16, 24, 32, 48, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    # A function of `benchmarks.workloads`.
+    builder: str
+    call: str = "fit"
+    replicas: int = 1
+    # After this many steps every input shape has come once. A round is a whole number of cycles.
+    cycle: int = 1
+    # A module from an optional extra.
+    needs: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    jit_compile: bool = False
+    xla_flags: str = ""
+    guard_mode: str | None = None
+
+
+WORKLOADS = (
+    Workload("text-transformer", "text_transformer"),
+    Workload("hashed-tabular", "hashed_tabular"),
+    Workload("deepfm", "deepfm"),
+    Workload("lstm", "lstm"),
+    Workload("cnn", "cnn"),
+    Workload("augmented-cnn", "augmented_cnn"),
+    Workload("masked-loss", "masked_loss"),
+    Workload("changing-lengths", "changing_lengths", cycle=len(LENGTHS)),
+    Workload("wide-dense", "wide_dense"),
+    Workload("tiny-dense", "tiny_dense"),
+    Workload("mobilenet", "mobilenet"),
+    Workload("pretrained-minilm", "pretrained_minilm", needs="keras_hub"),
+    Workload("mirrored-deepfm", "deepfm", replicas=2),
+    Workload("predict-transformer", "text_transformer", call="predict"),
+    Workload("predict-tabular", "hashed_tabular", call="predict"),
+    Workload("predict-cnn", "cnn", call="predict"),
+)
+
+CONTENDERS = (
+    Contender("plain"),
+    Contender("stock-xla", jit_compile=True),
+    Contender("auto-cluster", xla_flags="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"),
+    Contender("guard", guard_mode="auto"),
+    Contender("guard-xla", guard_mode="xla"),
+)
+# The switches that a user can flip without this package.
+PEERS = tuple(contender.name for contender in CONTENDERS if contender.guard_mode is None)

@@ -1,0 +1,196 @@
+"""One contender's process: a single long `fit` or `predict` that waits between its rounds.
+
+Staying inside one call keeps Keras's per-call set-up out of the step times.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import workloads
+from benchmarks.catalogue import Contender, Workload
+from benchmarks.results import Settings
+
+# Long enough that no contender gets to the end, and that compiling is worth the guard's while.
+_PLANNED_STEPS = 10_000_000
+_WARM_UP_STEPS = 3
+_STEPS_BETWEEN_REPORTS = 10
+_LOGICAL_GPU_MEGABYTES = 1024
+
+
+def serve(pipe: Connection, workload: Workload, contender: Contender, settings: Settings) -> None:
+    """Sends one message when warm, then one in reply to each "round" and to "finish"."""
+    try:
+        _run(pipe, workload, contender, settings)
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send({"error": _in_brief(error)})
+
+
+def _run(pipe: Connection, workload: Workload, contender: Contender, settings: Settings) -> None:
+    strategy = _set_up_devices(workload.replicas)
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        job = getattr(workloads, workload.builder)(np.random.default_rng(0))
+        job.model.compile(
+            keras.optimizers.Adam(job.learning_rate),
+            job.loss,
+            metrics=list(job.metrics),
+            jit_compile=contender.jit_compile,
+        )
+    data = job.data if workload.call == "fit" else job.data.map(lambda inputs, _: inputs)
+    data = data.cache().repeat().prefetch(2)
+
+    clock = _Clock(pipe, workload, contender, settings)
+    if contender.guard_mode:
+        from keras_xla_guard import guard
+
+        guard(job.model, mode=contender.guard_mode)
+    if workload.call == "fit":
+        job.model.fit(
+            data, steps_per_epoch=_PLANNED_STEPS, shuffle=False, verbose=0, callbacks=[clock]
+        )
+    else:
+        job.model.predict(data, steps=_PLANNED_STEPS, verbose=0, callbacks=[clock])
+
+
+class _Clock(keras.callbacks.Callback):
+    """Runs `_script` between the steps: each of its `yield`s lets one step run."""
+
+    def __init__(
+        self, pipe: Connection, workload: Workload, contender: Contender, settings: Settings
+    ) -> None:
+        super().__init__()
+        self._pipe, self._workload = pipe, workload
+        self._contender, self._settings = contender, settings
+        self._gpus = tf.config.list_logical_devices("GPU")
+        self._started = time.perf_counter()
+        self._turns = self._script()
+
+    # A hook at the end of a batch would make Keras wait for a GPU on every step.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        try:
+            next(self._turns)
+        except StopIteration:
+            self.model.stop_training = self.model.stop_predicting = True
+
+    on_predict_batch_begin = on_train_batch_begin
+
+    def _script(self) -> Iterator[None]:
+        yield
+        first_step = self._now() - self._started
+        for _ in range(_WARM_UP_STEPS * self._workload.cycle):
+            yield
+        notes = []
+        if self._contender.guard_mode == "auto":
+            yield from self._settle()
+            if not self._found("plan-chosen"):
+                notes.append("no plan was chosen during the warm-up")
+        self._pipe.send(
+            {"first_step_seconds": first_step, "warm_up_seconds": self._now() - self._started}
+        )
+        while self._pipe.recv() == "round":
+            yield from self._round()
+        self._pipe.send(self._last_words(notes))
+
+    def _settle(self) -> Iterator[None]:
+        deadline = time.perf_counter() + self._settings.settle_seconds
+        for step in range(self._settings.settle_steps):
+            if step % _STEPS_BETWEEN_REPORTS == 0 and self._found("plan-chosen"):
+                return
+            if time.perf_counter() > deadline:
+                return
+            yield
+
+    def _round(self) -> Iterator[None]:
+        yield  # Not timed: the other contenders have just had the caches.
+        start, steps = self._now(), 0
+        while steps == 0 or time.perf_counter() - start < self._settings.round_seconds:
+            for _ in range(self._workload.cycle):
+                yield
+                steps += 1
+        self._pipe.send({"step": (self._now() - start) / steps})
+
+    def _now(self) -> float:
+        if self._gpus:
+            tf.test.experimental.sync_devices()
+        return time.perf_counter()
+
+    def _report(self) -> Any:
+        from keras_xla_guard import report
+
+        return report(self.model)
+
+    def _found(self, finding_id: str) -> bool:
+        return any(finding.id == finding_id for finding in self._report().findings)
+
+    def _last_words(self, notes: list[str]) -> dict[str, Any]:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks = [tf.config.experimental.get_memory_info(gpu.name)["peak"] for gpu in self._gpus]
+        message = {
+            "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+            "peak_gpu_bytes": sum(peaks) if peaks else None,
+            "notes": notes,
+            "environment": _environment(),
+        }
+        if self._contender.jit_compile and not self.model.jit_compile:
+            notes.append("Keras turned XLA off")
+        if self._contender.guard_mode:
+            message["guard_report"] = self._report().to_dict()
+            if self._found("guard-fault"):
+                notes.append("the guard met a fault of its own and ran plain")
+        if self._workload.call == "fit" and not np.isfinite(
+            self.model.get_metrics_result()["loss"]
+        ):
+            message["error"] = "the loss is not finite"
+        return message
+
+
+def _set_up_devices(replicas: int) -> tf.distribute.Strategy:
+    gpus = tf.config.list_physical_devices("GPU")
+    split = len(gpus) < replicas and replicas > 1
+    if split:
+        whole = (gpus or tf.config.list_physical_devices("CPU"))[0]
+        part = tf.config.LogicalDeviceConfiguration(_LOGICAL_GPU_MEGABYTES if gpus else None)
+        tf.config.set_logical_device_configuration(whole, [part] * replicas)
+    else:
+        for gpu in gpus:  # All the contenders share it.
+            tf.config.experimental.set_memory_growth(gpu, True)
+    if replicas == 1:
+        return tf.distribute.get_strategy()
+    devices = tf.config.list_logical_devices("GPU" if gpus else "CPU")[:replicas]
+    # The default, NCCL, needs a whole GPU for each replica.
+    reduction = tf.distribute.ReductionToOneDevice() if split else None
+    return tf.distribute.MirroredStrategy([device.name for device in devices], reduction)
+
+
+def _environment() -> dict[str, str]:
+    gpus = [
+        tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name)
+        for gpu in tf.config.list_physical_devices("GPU")
+    ]
+    return {
+        "GPU": ", ".join(gpus) or "none",
+        "TensorFlow": tf.__version__,
+        "Keras": keras.__version__,
+        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "unset"),
+    }
+
+
+def _in_brief(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # TensorFlow puts a Python stack before the cause, and the failing node after it.
+    if isinstance(error, tf.errors.OpError):
+        lines = [line for line in lines if "XLA" in line] or lines[-2:]
+    return f"{type(error).__name__}: {lines[0][:200]}"
