@@ -103,7 +103,7 @@ def test_a_bound_from_the_data_compiles_for_each_value():
         return tf.while_loop(lambda i, _: i < times, lambda i, y: (i + 1, tf.sin(y) * x), (0, x))[1]
 
     guarded = run_both(with_gradient(power), *[(normal(3), np.int32(n)) for n in (2, 0, 5)])
-    assert only_function(guarded).ops_outside <= 10 and not ids(guarded) & RETREATS
+    assert "loop-bounded" in ids(guarded) and not ids(guarded) & RETREATS
 
 
 def uncounted(x):
@@ -115,7 +115,7 @@ def uncounted(x):
 def with_a_callback(x):
     for _ in tf.range(3):
         x = tf.tanh(x @ KERNEL)
-        x = tf.ensure_shape(tf.py_function(tf.sin, [x], tf.float32), x.shape) * 2
+        x *= tf.reshape(tf.numpy_function(np.max, [tf.stop_gradient(x)], tf.float32), [])
     return x
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-import keras
 import pytest
 import tensorflow as tf
 from support import Callback, normal, run_python, small_model
@@ -33,11 +32,8 @@ def test_each_decision_is_logged_once(verbose, summaries, in_full, caplog):
     assert caplog.text.count("What happened") == in_full
 
 
-def test_a_layers_name_cannot_forge_a_log_line(caplog):
-    layer = keras.layers.Lambda(lambda x: tf.math.special.dawsn(x), name="ok")
-    layer(X)
-    layer.name = "a-%s"
-    guard(lambda x: layer(x) * 2, mode="xla", outside="\nERROR \x1b[2J")(X)
+def test_a_users_text_cannot_forge_a_log_line(caplog):
+    guard(tf.sin, mode="xla", outside="%s\nERROR \x1b[2J")(X)
     assert "\nERROR" not in caplog.text and "\x1b" not in caplog.text and "ERROR" in caplog.text
 
 

@@ -30,7 +30,8 @@ def test_saved_and_exported_models_load_without_the_package(tmp_path):
         x = np.load("x.npy")
         for name in ("guarded", "stand_in"):
             loaded = keras.saving.load_model(name + ".keras").predict(x, verbose=0)
-            for got in (loaded, tf.saved_model.load(name).serve(x)):
+            exported = tf.saved_model.load(name)
+            for got in (loaded, exported.serve(x)):
                 np.testing.assert_allclose(got, np.load(name + ".npy"), atol=1e-5)
                 print("agrees")
     """

@@ -29,6 +29,10 @@ def is_trainer_file(filename: str) -> bool:
     return filename.replace("\\", "/").endswith("keras/src/backend/tensorflow/trainer.py")
 
 
+def feeds_steps(filename: str, function: str) -> bool:
+    return is_trainer_file(filename) and function not in ("train_step", "test_step", "predict_step")
+
+
 def _running_loops() -> Iterator[dict[str, Any]]:
     """The local names of each `fit`, `evaluate` or `predict` on the stack, innermost first."""
     frame: FrameType | None = sys._getframe(1)

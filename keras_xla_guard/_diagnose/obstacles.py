@@ -27,9 +27,9 @@ def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obsta
         messages = assertion_messages(inner)
         for node in inner.nodes:
             if not node.bodies and node.op != "Const" and node not in messages:
-                obstacle = _variable_obstacle(node, devices) or _op_obstacle(
-                    node, device_type(devices[node]), target.deterministic
-                )
+                obstacle = _op_obstacle(node, device_type(devices[node]), target.deterministic)
+                if obstacle is None or obstacle.is_repairable:
+                    obstacle = _variable_obstacle(node, devices) or obstacle
                 if obstacle is not None:
                     obstacles[node] = obstacle
             elif node.bodies and tf.string in [value.dtype for value in node.inputs + node.outputs]:
@@ -56,8 +56,6 @@ def assertion_messages(graph: Graph) -> dict[Node, Node]:
 
 
 def _variable_obstacle(node: Node, devices: Devices) -> Obstacle | None:
-    if "Variable" not in node.op and not node.op.startswith("Resource"):
-        return None
     for handle in node.inputs:
         if handle.dtype == tf.resource:
             if not handle.shape.is_fully_defined():

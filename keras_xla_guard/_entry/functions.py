@@ -34,6 +34,7 @@ def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> 
             supervisor.reset(options)
         return function
     name = getattr(function, "__name__", None) or type(function).__name__
+    name = "loaded function" if name == "restored_function_body" else name
     if isinstance(function, tf_internals.FunctionType) and not tf_internals.is_restored(function):
         tracing = {**tf_internals.function_arguments(function), **tracing}
         function = function.python_function

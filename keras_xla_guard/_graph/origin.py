@@ -65,7 +65,7 @@ class Origin:
     def is_keras_loop(self) -> bool:
         """Whether Keras's own code for fetching batches made this op."""
         frames = [f for f in _frames(self.op) if not f.filename.startswith(_framework_dirs()[:2])]
-        return bool(frames) and keras_internals.is_trainer_file(frames[-1].filename)
+        return bool(frames) and keras_internals.feeds_steps(frames[-1].filename, frames[-1].name)
 
 
 def _frames(op: Any) -> list[Any]:

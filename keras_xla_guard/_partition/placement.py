@@ -93,7 +93,7 @@ class Placement:
 
 def _fits_xla(container: Container) -> bool:
     if container.is_optional:
-        return container.is_plain_storage
+        return container.is_plain_storage and len(container.stores) == 1
     if "EmptyTensorList" in container.ops:
         return container.ops <= hazards.STACK_OPS
     grows = any(

@@ -50,20 +50,23 @@ def summary(function: FunctionReport, findings: Sequence[Finding]) -> str:
 
 
 def in_brief(findings: Sequence[Finding]) -> str:
-    lines = [f"\n  {one_line(finding)}" for finding in findings[:_MOST_SUMMARY_LINES]]
-    if len(findings) > _MOST_SUMMARY_LINES:
-        more = len(findings) - _MOST_SUMMARY_LINES
+    groups = grouped(findings)
+    lines = [f"\n  {one_line(first, len(rest))}" for first, *rest in groups[:_MOST_SUMMARY_LINES]]
+    if len(groups) > _MOST_SUMMARY_LINES:
+        more = len(groups) - _MOST_SUMMARY_LINES
         lines.append(f"\n  and {more} more: print(keras_xla_guard.report(model)) has them all.")
     return "".join(lines)
 
 
-def one_line(finding: Finding) -> str:
+def one_line(finding: Finding, other_places: int = 0) -> str:
     if not finding.op:
         return f"{printable(finding.detail) or finding.kind.title} [{finding.id}]"
     outside = "Outside XLA: " if finding.kind.outcome == "outside" else ""
     places = [f'layer "{printable(finding.layer)}"'] if finding.layer else []
     if finding.source:
         places.append(f"{_short_path(finding.source.file)}:{finding.source.line}")
+    if other_places:
+        places.append(f"and {count_of(other_places, 'other place')}")
     place = f" ({', '.join(places)})" if places else ""
     return f"{outside}{finding.op} {finding.kind.title}{place} [{finding.id}]"
 

@@ -109,6 +109,8 @@ def _write_only_if(graph: Graph, passed: Value) -> None:
 
 def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
     for node in users:
+        if node.op in ("RngReadAndSkip", "RngSkip"):
+            return tf.int64
         if not node.bodies and ("dtype" in node.attrs or "T" in node.attrs):
             return tf.as_dtype(node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
         for body in node.bodies:

@@ -11,6 +11,7 @@ from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._rewrite import saved_state
 from keras_xla_guard._rewrite.checks import Checks
+from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
 from keras_xla_guard._rewrite.padding import pad
 
 
@@ -32,6 +33,7 @@ def lower(plain: Graph, padded: Collection[Node], unrewritten: Collection[Node] 
     saved_state.apply_bounds(graph)
     for inner in list(graph.graphs()):
         _apply_rewrites(inner, unrewritten)
+        refuse_dynamic_sizes(inner)
     demands = _demands(graph)
     saved_state.save_sizes_as_shapes(graph, demands.containers)
     saved_state.unwrap_optionals(graph)

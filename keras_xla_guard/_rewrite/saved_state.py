@@ -70,7 +70,7 @@ def _forget_element_shape(graph: Graph, node: Node) -> None:
 
 
 def unwrap_optionals(graph: Graph) -> None:
-    if not any(node.op == "OptionalNone" for node in graph.walk()):
+    if not any(node.op.startswith("Optional") for node in graph.walk()):
         return
     containers = Containers(graph)
     optionals = [container for container in containers if container.is_optional]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argument, is_invariant
+from keras_xla_guard._graph.optionals import separate_optionals
 from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
 from keras_xla_guard._trace.layers import LayerIndex
@@ -35,6 +36,8 @@ def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
     graph = _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
     for inner in graph.graphs():
         bypass_no_ops(inner)
+    prune_branches(graph)
+    separate_optionals(graph)
     prune_branches(graph)
     return graph
 

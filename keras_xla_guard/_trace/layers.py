@@ -35,14 +35,16 @@ def is_noting_layers() -> bool:
     return tf_internals.is_watching_new_ops(_note_scope)
 
 
-def _note_scope(*_: Any, op_name: Any = None, graph: Any = None) -> None:
-    if graph is None or not op_name:
-        return
-    name = op_name.decode() if isinstance(op_name, bytes) else op_name
-    scopes = _scopes.setdefault(graph, {})
-    scope = name.rpartition("/")[0]
-    if scope not in scopes:
-        scopes[scope] = _layers_on_stack()
+def _note_scope(
+    op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+) -> Any:
+    if graph is not None and op_name:
+        name = op_name.decode() if isinstance(op_name, bytes) else op_name
+        scopes, scope = _scopes.setdefault(graph, {}), name.rpartition("/")[0]
+        if scope not in scopes:
+            scopes[scope] = _layers_on_stack()
+    # Callbacks form a chain, and None would undo the work of one before this.
+    return outputs
 
 
 def _layers_on_stack() -> Layers:

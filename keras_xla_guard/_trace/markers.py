@@ -30,10 +30,10 @@ def marking_outside() -> Iterator[None]:
 
 def _keep_out_of_tags(
     op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-) -> list[tf.Tensor] | None:
+) -> Any:
     """`tf.summary` puts the name scope in front of its tag."""
-    if graph is not None and op_type in ("Const", b"Const") and outputs[0].dtype == tf.string:
-        text = tf.get_static_value(outputs[0])
-        if isinstance(text, bytes) and _IN_A_TAG.search(text):
+    if graph and outputs and op_type in ("Const", b"Const") and outputs[0].dtype == tf.string:
+        text = outputs[0].op.get_attr("value").string_val[0] if outputs[0].shape.rank == 0 else b""
+        if _IN_A_TAG.search(text):
             return [tf.constant(_IN_A_TAG.sub(b"", text))]
-    return None
+    return outputs

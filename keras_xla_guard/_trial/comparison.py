@@ -22,7 +22,7 @@ _PRECISIONS = {
 }
 # Larger results are folded to this length. The fold is linear and keeps norms.
 _SKETCH = 16384
-_NOISE_RUNS = 3
+_NOISE_RUNS = 6
 _NOISE_FACTOR = 4
 
 
@@ -114,10 +114,10 @@ def disagreements(
     """
     distances = [want.distance(got) for want, got in zip(expected, actual, strict=True)]
     suspects = [i for i, want in enumerate(expected) if distances[i] > want.allowance(precision)]
-    for seed in range(_NOISE_RUNS if run_jittered and precision.step else 0):
+    for run in range(_NOISE_RUNS if run_jittered and precision.step else 0):
         if suspects and run_jittered:
             try:
-                jittered = run_jittered(seed)
+                jittered = run_jittered(run)
             except tf.errors.OpError:
                 continue
             noise = {i: expected[i].distance(jittered[i]) for i in suspects}
@@ -127,19 +127,28 @@ def disagreements(
     return suspects
 
 
-def jitter(tensor: tf.Tensor, precision: Precision, generator: np.random.Generator) -> tf.Tensor:
-    """`tensor`, moved by about a rounding. Whole numbers stay, as they may be ids or labels."""
-    if tensor.dtype not in _PRECISIONS:
-        return tensor
-    numbers = _wide(tensor)
-    with np.errstate(all="ignore"):
-        if np.array_equal(numbers, np.round(numbers)):
+class Jitter:
+    """Moves tensors by about a rounding in run 0, and by more in each later run.
+
+    Roundings add up along a step, but no run moves them by more than a part of the tolerance.
+    """
+
+    def __init__(self, precision: Precision, run: int) -> None:
+        self._generator = np.random.default_rng(run)
+        least = 2 * precision.step
+        self._share = min(least * 4**run, max(least, precision.tolerance / _NOISE_FACTOR))
+
+    def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype not in _PRECISIONS:
             return tensor
-        step = 2 * max(precision.step, _PRECISIONS[tensor.dtype][0])
-        moved = numbers + numbers * step * generator.integers(-1, 2, len(numbers), np.int8).astype(
-            "f"
-        )
-    return tf.cast(tf.constant(moved.reshape(tensor.shape)), tensor.dtype)
+        numbers = _wide(tensor)
+        with np.errstate(all="ignore"):
+            # Whole numbers may be ids or labels.
+            if np.array_equal(numbers, np.round(numbers)):
+                return tensor
+            signs = self._generator.integers(-1, 2, len(numbers), np.int8)
+            moved = numbers + numbers * self._share * signs
+        return tf.cast(tf.constant(moved.reshape(tensor.shape)), tensor.dtype)
 
 
 def worst_pair(expected: tf.Tensor, actual: tf.Tensor) -> str:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.evaluate import interpret, run_node
 from keras_xla_guard._graph.ir import Node, Value, written_handles
 from keras_xla_guard._partition.plan import Plan
-from keras_xla_guard._trial.comparison import Digest, Precision, disagreements, jitter, worst_pair
+from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, worst_pair
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.verdicts import Failed
 
@@ -62,9 +61,9 @@ def _check(
     from_xla = {p: seen[v] for p in range(len(outputs)) if (v := Value(node.source, p)) in seen}
     ports = list(from_xla)
 
-    def run_jittered(seed: int) -> list[Digest]:
-        generator = np.random.default_rng(seed)
-        moved = run_node(node, [jitter(tensor, precision, generator) for tensor in inputs])
+    def run_jittered(run: int) -> list[Digest]:
+        jitter = Jitter(precision, run)
+        moved = run_node(node, [jitter(tensor) for tensor in inputs])
         return [Digest.of(moved[port]) for port in ports]
 
     wrong = disagreements(

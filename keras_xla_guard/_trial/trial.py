@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._trial import compile_errors, narrowing
-from keras_xla_guard._trial.comparison import Digest, Precision, disagreements, jitter
+from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements
 from keras_xla_guard._trial.copies import Copies, new_variable, read
 from keras_xla_guard._trial.verdicts import Failed, Passed, PlainFails, Verdict
 
@@ -79,16 +78,14 @@ def _compare(
 ) -> Failed | None:
     precision = Precision.lowest_in(region.graph.walk(), device_type(region.plan.colour.device))
 
-    def run_jittered(seed: int) -> list[Digest]:
-        generator, moved = np.random.default_rng(seed), []
+    def run_jittered(run: int) -> list[Digest]:
+        jitter, moved = Jitter(precision, run), []
         for index, tensor in enumerate(inputs):
             dtype = region.variable_dtypes.get(index)
             if dtype is not None:
-                tensor = new_variable(
-                    jitter(read(tensor, dtype), precision, generator), tensor.device
-                )
+                tensor = new_variable(jitter(read(tensor, dtype)), tensor.device)
             elif index not in region.lowered.constants:
-                tensor = jitter(tensor, precision, generator)
+                tensor = jitter(tensor)
             moved.append(tensor)
         return _plain_digests(region, moved)
 
