@@ -173,6 +173,14 @@ def test_guarded_model_is_a_drop_in(tmp_path):
     assert_close(loaded(X), built[1](X))
 
 
+def test_a_typo_in_outside_is_reported_by_predict():
+    model = guard(
+        small_model(layers.Dropout(0.5, name="idle")), mode="xla", outside=["idle", "typo"]
+    )
+    model.predict(X, verbose=0)
+    assert [finding.detail for finding in report(model).findings] == ["Not found: 'typo'."]
+
+
 def test_a_layer_can_be_kept_outside_with_its_gradient():
     def build():
         return small_model(layers.Dense(8, name="fragile"))

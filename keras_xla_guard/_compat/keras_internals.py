@@ -25,6 +25,10 @@ def jit_compile_off(model: Any) -> Iterator[None]:
         object.__setattr__(model, "_jit_compile", before)
 
 
+def layer_names(model: Any) -> set[str]:
+    return {layer.name for layer in model._flatten_layers()}
+
+
 def is_trainer_file(filename: str) -> bool:
     return filename.replace("\\", "/").endswith("keras/src/backend/tensorflow/trainer.py")
 

@@ -7,7 +7,6 @@ above it, and a saved file names the class. So no model ever has `XlaGuardedMode
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from typing import Any
 
 import keras
@@ -26,11 +25,6 @@ class _Guarded:
         options = _take_options(kwargs)
         super().__init__(*args, **kwargs)
         models.guard_model(self, options)
-
-    # Keras saves a subclass as a graph of layers only if its constructor looks like this.
-    __init__.__signature__ = inspect.signature(  # type: ignore[attr-defined]
-        lambda self, inputs=None, outputs=None, name=None, **kwargs: None
-    )
 
 
 class _StandIn(type):

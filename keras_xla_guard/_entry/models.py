@@ -50,11 +50,12 @@ class _Maker:
                 result = make(model, *arguments)
             function = getattr(model, f"{self._step}_function", None)
             if function is not before:
-                self._supervise(function)
+                self._supervise(function, keras_internals.layer_names(model))
         return result
 
-    def _supervise(self, function: Any) -> None:
-        supervisor = self.state.supervisors[self._step] = Supervisor(self._step, self.state.options)
+    def _supervise(self, function: Any, layer_names: set[str]) -> None:
+        supervisor = Supervisor(self._step, self.state.options, layer_names)
+        self.state.supervisors[self._step] = supervisor
         found = _tf_functions_in(function)
         for each in found:
             if supervisor_of(each) is None:

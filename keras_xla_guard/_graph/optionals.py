@@ -45,7 +45,7 @@ class _Layout:
         return owner.bodies.index(graph) if owner and owner.op in BRANCHES else None
 
     def is_shared(self, container: Container) -> bool:
-        """Whether each case of one branch stores a value that the same case of its gradient loads."""
+        """Whether each case of a branch stores what the same case of its gradient loads."""
         stored = [self._case(site.graph) for site in container.stores]
         if not container.is_optional or not container.is_plain_storage or len(stored) < 2:
             return False

@@ -16,6 +16,11 @@ _STEP_NAMES = {
     "predict": "the prediction step",
     "model": "the model",
 }
+_OPS_THAT_READ_AS_WORDS = {
+    "Where": "A mask (Where)",
+    "While": "A loop (While)",
+    "If": "A cond (If)",
+}
 _MOST_SUMMARY_LINES = 10
 _MOST_PLACES = 8
 
@@ -68,7 +73,11 @@ def one_line(finding: Finding, other_places: int = 0) -> str:
     if other_places:
         places.append(f"and {count_of(other_places, 'other place')}")
     place = f" ({', '.join(places)})" if places else ""
-    return f"{outside}{finding.op} {finding.kind.title}{place} [{finding.id}]"
+    return f"{outside}{_op_name(finding.op)} {finding.kind.title}{place} [{finding.id}]"
+
+
+def _op_name(op: str) -> str:
+    return _OPS_THAT_READ_AS_WORDS.get(op, op)
 
 
 def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
@@ -88,7 +97,7 @@ def function_in_full(function: FunctionReport) -> str:
 def in_full(function_name: str, findings: Sequence[Finding]) -> str:
     """`findings` differ only in their place."""
     first, kind = findings[0], findings[0].kind
-    title = f"{first.op} {kind.title}" if first.op else kind.title
+    title = f"{_op_name(first.op)} {kind.title}" if first.op else kind.title
     lines = [f"{title}, in {step_name(function_name)}. [{first.id}]", ""]
     lines += ["What happened", _paragraph(first.what_happened)]
     places = [line for finding in findings[:_MOST_PLACES] for line in where(finding)]

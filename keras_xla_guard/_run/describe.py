@@ -65,6 +65,8 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     for finding, count in counts.items():
         key = (finding.layer or finding.source) if finding.id == "user-outside" else finding
         first = chosen.get(key, dataclasses.replace(finding, count=0))
+        if first.op in ("ReadVariableOp", "Cast", "Shape"):
+            first = dataclasses.replace(first, op=finding.op)
         chosen[key] = dataclasses.replace(first, count=first.count + count)
     return list(chosen.values())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from keras_xla_guard._compat import tf_internals
@@ -21,8 +22,8 @@ from keras_xla_guard._trace.importer import TooLargeError
 
 
 class Supervisor:
-    def __init__(self, name: str, options: Options) -> None:
-        self.name = name
+    def __init__(self, name: str, options: Options, layer_names: Collection[str] = ()) -> None:
+        self.name, self._layer_names = name, layer_names
         self._lock = threading.RLock()
         self._traces: dict[Any, Trace] = {}
         self.reset(options)
@@ -95,12 +96,22 @@ class Supervisor:
         self._enforce_strictness()
         if is_final:
             self._journal(runner.name).update(runner.report)
-            matched = {name for trace in self._traces.values() for name in trace.matched_outside}
-            unmatched = [name_of(e) for e in self.options.outside if name_of(e) not in matched]
-            # Gradients and losses are not part of the other steps of a model.
-            if unmatched and self.name not in ("test", "predict") and runner.report.stages:
-                detail = f"Not found: {', '.join(map(repr, unmatched))}."
-                self.note(Finding("outside-unmatched", detail=detail))
+            if runner.report.stages:
+                self._note_unmatched()
+
+    def _note_unmatched(self) -> None:
+        matched = {name for trace in self._traces.values() for name in trace.matched_outside}
+        unmatched = [name for name in map(name_of, self.options.outside) if name not in matched]
+        if self.name in ("test", "predict"):
+            # Gradients, losses and dropout are rightly missing from these steps.
+            unmatched = [
+                name
+                for name in unmatched
+                if name not in self._layer_names and tf_internals.op_def(name) is None
+            ]
+        if unmatched:
+            detail = f"Not found: {', '.join(map(repr, unmatched))}."
+            self.note(Finding("outside-unmatched", detail=detail))
 
     def _journal(self, name: str) -> Journal:
         return self._journals.setdefault(name, Journal(name, self.options.verbose))
