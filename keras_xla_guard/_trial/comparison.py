@@ -24,6 +24,7 @@ _PRECISIONS = {
 _SKETCH = 16384
 _NOISE_RUNS = 6
 _NOISE_FACTOR = 4
+_ALL_NOISE_FACTOR = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,15 @@ class Digest:
     def allowance(self, precision: Precision) -> float:
         return 0.0 if self.is_exact else precision.tolerance * _norm(self.numbers) + self.floor
 
+    def leeway(self, jittered: Digest) -> float:
+        """How far off a right result may be, given where plain ends up from jittered inputs."""
+        noise = self.distance(jittered)
+        if not np.isfinite(noise):
+            return 0.0
+        # Such a result is itself a rounding error, or the square of one.
+        is_all_noise = not self.is_exact and _NOISE_FACTOR * noise >= _norm(self.numbers)
+        return noise * (_ALL_NOISE_FACTOR if is_all_noise else _NOISE_FACTOR)
+
 
 def _wide(tensor: tf.Tensor) -> np.ndarray:
     numbers = np.asarray(tensor).ravel()
@@ -120,10 +130,7 @@ def disagreements(
                 jittered = run_jittered(run)
             except tf.errors.OpError:
                 continue
-            noise = {i: expected[i].distance(jittered[i]) for i in suspects}
-            suspects = [
-                i for i in suspects if not distances[i] <= _NOISE_FACTOR * noise[i] < np.inf
-            ]
+            suspects = [i for i in suspects if distances[i] > expected[i].leeway(jittered[i])]
     return suspects
 
 
