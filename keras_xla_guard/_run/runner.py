@@ -90,7 +90,7 @@ class Runner:
         is_ready = (is_new or engine.is_direct) and self._mending(
             engine, lambda: engine.rehearse(inputs, signature)
         )
-        self._publish(engine, is_final=is_ready or not engine.regions)
+        self._publish(engine, is_final=is_ready or not engine.regions or bool(engine.notes))
         route: FlatCall
         if not engine.regions and not engine.is_pinned:
             route = self.trace.plain

@@ -1,0 +1,127 @@
+"""XLA's results are compared with plain's before any step relies on them."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import (
+    RETREATS,
+    assert_close,
+    assert_compiles_whole,
+    assert_runs_outside,
+    ids,
+    normal,
+    only_function,
+    run_both,
+    with_gradient,
+)
+
+from keras_xla_guard import guard
+from keras_xla_guard._build.region import Region
+from keras_xla_guard._rewrite import registry
+
+
+@pytest.fixture
+def miscompile(monkeypatch):
+    """Makes XLA compute `function` wherever the graph has `op`."""
+    registry._load_rules()
+
+    def install(op, function):
+        wrong = registry.Rule(function, "", lambda site: True, None)
+        monkeypatch.setitem(registry._RULES, op, [wrong])
+
+    return install
+
+
+@pytest.mark.core
+def test_a_wrong_gradient_is_traced_to_its_op(miscompile):
+    miscompile("TanhGrad", lambda op, y, grad: op.keep(y, grad)[0] * 1.01)
+    function = with_gradient(lambda x: tf.tanh(x @ normal(4, 4)) * 3)
+    guarded = assert_runs_outside(function, normal(5, 4), op="TanhGrad", because="XLA gave")
+    assert "where plain TensorFlow gives" in only_function(guarded).findings[0].detail
+    assert only_function(guarded).ops_outside == 1
+
+
+def test_a_wrong_op_in_a_loop_is_traced_into_the_loop(miscompile):
+    miscompile("Cos", lambda op, x: tf.sin(x))
+
+    def loop(x):
+        for _ in tf.range(3):
+            x = tf.cos(x * 2) + x
+        return x
+
+    assert_runs_outside(loop, normal(3), op="Cos")
+
+
+def test_one_wrong_element_of_a_large_result_is_seen(miscompile):
+    miscompile("Erf", lambda op, x: op.keep(x)[0] + tf.one_hot(54321, 100_000))
+    assert_runs_outside(lambda x: tf.math.erf(x) * 2, normal(100_000), op="Erf")
+
+
+@pytest.mark.core
+def test_a_wrong_variable_update_is_never_applied(miscompile):
+    miscompile("AssignAddVariableOp", lambda op, handle, step: op.keep(handle, step * 2))
+    weight = tf.Variable([100.0, 200.0])
+    update = guard(lambda x: weight.assign_add(tf.sin(x), read_value=False) and None, mode="xla")
+    for _ in range(3):
+        update(tf.constant([0.01, 0.02]))
+    assert_close(weight, np.float32([100.03, 200.06]), rtol=1e-6)
+    assert "wrong-result" in ids(update)
+
+
+def test_verify_false_trusts_xla(miscompile):
+    miscompile("Cos", lambda op, x: tf.sin(x))
+    guarded = guard(tf.cos, mode="xla", verify=False)
+    assert_close(guarded(tf.ones(2)), tf.sin(tf.ones(2)))
+    assert not only_function(guarded).verified
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+def test_a_correct_model_raises_no_false_alarm(policy):
+    keras.mixed_precision.set_global_policy(policy)
+    keras.utils.set_random_seed(0)
+    # The gradient of a bias before batch normalization is nothing but rounding.
+    block = [layers.Conv2D(8, 3), layers.BatchNormalization(), layers.ReLU()]
+    resized = [layers.UpSampling2D(interpolation="bilinear"), layers.GlobalAveragePooling2D()]
+    model = guard(keras.Sequential([*block, *resized, layers.Dense(10)]), mode="xla")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"])
+    model.fit(normal(32, 6, 6, 2), np.arange(32) % 10, batch_size=16, verbose=0)
+    assert only_function(model).verified and only_function(model).ops_outside == 0
+    assert not ids(model) & RETREATS
+
+
+def test_too_little_memory_to_verify_is_a_finding(monkeypatch):
+    def exhausted(region, inputs):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+
+    monkeypatch.setattr(Region, "run_plain", exhausted)
+    guarded = run_both(tf.exp, normal(3))
+    assert ids(guarded) == {"not-verified"}
+    assert only_function(guarded).regions == 1 and not only_function(guarded).verified
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "function, unusual",
+    [
+        (lambda x: (tf.argmax(x), tf.argmin(x)), [1, np.nan, 3, -2]),
+        (lambda x: tf.argmax(x), [np.nan, -np.inf, np.nan, -np.inf]),
+        (lambda x: tf.cast(x, tf.uint8), [300, 255.5, 256, 1000]),
+    ],
+)
+def test_known_hazards_hold_on_a_later_batch(function, unusual):
+    assert_compiles_whole(function, np.float32([1, 2, 3, 4]), np.float32(unusual))
+
+
+@pytest.mark.core
+def test_a_growing_tensor_array_does_not_abort():
+    def collect(x):
+        states = tf.TensorArray(tf.float32, size=0, dynamic_size=True)
+        for index in tf.range(3):
+            x = tf.tanh(x) * 2
+            states = states.write(index, x)
+        return states.stack()
+
+    assert not ids(run_both(with_gradient(collect), normal(3))) & RETREATS
