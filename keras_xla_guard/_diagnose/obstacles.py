@@ -7,6 +7,7 @@ import dataclasses
 import tensorflow as tf
 
 from keras_xla_guard._diagnose import hazards, kernels
+from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
 from keras_xla_guard._graph.ir import BRANCHES, PYTHON_CALLS, Graph, Node
 
@@ -18,6 +19,10 @@ class Obstacle:
     detail: str = ""
     # Whether a rewrite may lift it.
     is_repairable: bool = False
+
+
+# Outside XLA, but no part of the model's work, so the report does not count it.
+BOOKKEEPING = Obstacle("", "bookkeeping")
 
 
 def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obstacle]:
@@ -36,7 +41,7 @@ def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obsta
                 obstacles[node] = Obstacle("control-flow", "It takes or returns strings.")
             elif node.op in BRANCHES and tf.resource in node.dtypes:
                 obstacles[node] = Obstacle("control-flow", "It chooses between variables.")
-    return obstacles
+    return {**dict.fromkeys(free_running_counters(graph), BOOKKEEPING), **obstacles}
 
 
 def assertion_messages(graph: Graph) -> dict[Node, Node]:

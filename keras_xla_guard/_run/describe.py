@@ -6,6 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from keras_xla_guard._diagnose.obstacles import BOOKKEEPING
 from keras_xla_guard._graph.ir import Graph, Node
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._report.findings import Finding
@@ -16,7 +17,11 @@ _MOST_NAMES = 8
 
 
 def describe(name: str, engine: Engine) -> FunctionReport:
-    outside = [n for n in engine.plan.outside if n.op != "Const" and not n.origin.is_keras_loop()]
+    outside = [
+        node
+        for node, obstacle in engine.plan.outside.items()
+        if node.op != "Const" and obstacle != BOOKKEEPING and not node.origin.is_keras_loop()
+    ]
     inside = [node for region in engine.regions for node in region.walk() if node.op != "Const"]
     tried = [engine.records[region].admission.approved for region in engine.regions.values()]
     return FunctionReport(
