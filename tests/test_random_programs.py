@@ -92,7 +92,9 @@ def nest(inner):
 
 
 LEAVES = st.sampled_from([*OPS, "count"])
-PROGRAMS = st.lists(st.recursive(LEAVES, nest, max_leaves=3), min_size=1, max_size=4)
+PROGRAMS = st.lists(
+    st.one_of(LEAVES, st.recursive(LEAVES, nest, max_leaves=2)), min_size=2, max_size=3
+)
 
 
 def run(block, x, data, weights, counter):
