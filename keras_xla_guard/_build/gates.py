@@ -11,6 +11,8 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose.kernels import has_plain_kernel
+from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.emit import Function
 from keras_xla_guard._graph.ir import Graph, Node, Value
@@ -61,7 +63,9 @@ class Gates:
                 if region is not None:
                     dtypes = [tf.int64] + [v.dtype for v in region.inputs if v.dtype != tf.resource]
                     tensors = tf.raw_ops.OptionalGetValue(
-                        optional=values[place], output_types=dtypes, output_shapes=[None] * len(dtypes)
+                        optional=values[place],
+                        output_types=dtypes,
+                        output_shapes=[None] * len(dtypes),
                     )
                     misses.append((region, tensors[1:]))
         return misses
@@ -75,10 +79,10 @@ def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]
     for index in region.unsized:
         by_dtype.setdefault(inputs[index].dtype, []).append(inputs[index])
         if region.inputs[index].shape.rank is None:
-            rank = on_host.value("Cast", builder.value("Rank", inputs[index]), DstT=tf.int64)
-            words.append(on_host.value("Reshape", rank, flat))
+            rank = runnable(builder.value("Rank", inputs[index]), host)
+            words.append(on_host.value("Reshape", on_host.value("Cast", rank, DstT=tf.int64), flat))
     for alike in by_dtype.values():
-        words += builder.node("ShapeN", alike, out_type=tf.int64).outputs
+        words += runnable(builder.value("ShapeN", alike, out_type=tf.int64), host).node.outputs
     for index in region.lowered.constants:
         value = inputs[index]
         if value.dtype.is_floating:
@@ -90,7 +94,17 @@ def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]
     joined = on_host.value("ConcatV2", words, on_host.constant(0))
     row = on_host.value("Reshape", joined, on_host.constant([1, -1]))
     digest = on_host.value("Fingerprint", row, on_host.constant("farmhash64"))
-    return on_host.value("Reshape", on_host.value("Bitcast", digest, type=tf.int64), _scalar(on_host))
+    return on_host.value(
+        "Reshape", on_host.value("Bitcast", digest, type=tf.int64), _scalar(on_host)
+    )
+
+
+def runnable(value: Value, host: str) -> Value:
+    """Moves the op to the host if its device has no kernel for it. Soft placement may be off."""
+    node = value.node
+    if node.device and not has_plain_kernel(node, device_type(node.device)):
+        node.device = host
+    return value
 
 
 def _scalar(builder: Builder) -> Value:
@@ -122,8 +136,11 @@ def add_gate(
 
     approved, unknown = fork(on_host, is_marked(key, []))
     closed, wanted = fork(on_host, is_marked(on_host.constant(region.serial, tf.int64), [unknown]))
-    kept = [key] + [value for value in inputs if value.dtype != tf.resource]
-    bundle = on_host.value("OptionalFromValue", kept, after=[wanted])
+    kept = [value for value in inputs if value.dtype != tf.resource]
+    if builder.device != host:
+        # An edge between devices copies its tensor in every step, unless its source is dead.
+        kept = [runnable(builder.value("Identity", each, after=[wanted]), host) for each in kept]
+    bundle = on_host.value("OptionalFromValue", [key, *kept], after=[wanted])
     slot = on_host.value("FloorMod", key, on_host.constant(_SLOTS, tf.int64), after=[wanted])
     slot = on_host.value("AddV2", slot, on_host.constant(region.serial * _SLOTS, tf.int64))
     left_behind = on_host.node("LookupTableInsertV2", misses, slot, bundle)

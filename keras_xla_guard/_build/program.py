@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from keras_xla_guard._build.gates import add_gate, fork, join
+from keras_xla_guard._build.gates import add_gate, fork, join, runnable
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.emit import Function
@@ -55,7 +55,9 @@ class _Assembler:
 
         for unit in self.plan.schedules[graph]:
             nodes = unit.nodes if isinstance(unit, RegionPlan) else [unit]
-            after = list(dict.fromkeys(finished[c] for n in nodes for c in n.controls if c in finished))
+            after = list(
+                dict.fromkeys(finished[c] for n in nodes for c in n.controls if c in finished)
+            )
             if isinstance(unit, RegionPlan):
                 region = self.regions[unit]
                 inputs = [value_of(value) for value in region.inputs]
@@ -71,7 +73,9 @@ class _Assembler:
         self.ends = ends
         return built
 
-    def _copy(self, node: Node, inputs: list[Value], after: list[Node], tables: list[Value]) -> Node:
+    def _copy(
+        self, node: Node, inputs: list[Value], after: list[Node], tables: list[Value]
+    ) -> Node:
         if not any(self._has_regions(body) for body in node.bodies):
             return node.copy(inputs, after)
         copy = dataclasses.replace(node, bodies=[]).copy(inputs + tables, after)
@@ -115,6 +119,7 @@ class _Assembler:
             done, failed = fork(on_host, passed)
             on_host.constant(True, after=[call])
             outputs = [builder.value("Identity", value, after=[done]) for value in outputs]
+            outputs = [runnable(value, self.host) for value in outputs]
             for_plain.append(failed)
         if for_plain:
             self.calls.append(region.plain)
@@ -122,7 +127,7 @@ class _Assembler:
             on_host.constant(True, after=[start])
             plain = region.plain.call_node(builder, inputs, [*after, start])
             pairs = zip(outputs, plain.outputs, strict=True)
-            outputs = [builder.value("Merge", list(pair)) for pair in pairs]
+            outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
             done = join(on_host, [done, plain])
         for output, original in zip(outputs, region.plan.outputs, strict=True):
             output.node.shapes[output.port] = original.shape

@@ -62,9 +62,13 @@ class Region:
         with tf.device(self.plan.colour.device):
             return self.plain(inputs)
 
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """The settings under which XLA takes this region."""
+        return _determinism_off() if self.plan.colour.is_relaxed else contextlib.nullcontext()
+
     def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Node | None]:
         """Returns the outputs, and the op whose check failed, if one did."""
-        with _determinism_off() if self.plan.colour.is_relaxed else contextlib.nullcontext():
+        with self.compiling():
             *outputs, _, number = self._launch([inputs[index] for index in self.lowered.used])
             failed = int(number)
         return outputs, self.lowered.checks.owners[failed - 1] if failed else None

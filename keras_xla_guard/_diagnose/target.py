@@ -37,12 +37,29 @@ def complete_device(device: str, default: str) -> str:
     return fallback.make_merged_spec(given).to_string()
 
 
+def is_present(device: str) -> bool:
+    return _kind_and_index(device) in {
+        _kind_and_index(each.name) for each in tf.config.list_logical_devices()
+    }
+
+
+@functools.cache
+def _kind_and_index(device: str) -> tuple[str, int]:
+    return device_type(device), tf.DeviceSpec.from_string(device).device_index or 0
+
+
+def _is_usable(default: str, device: str) -> bool:
+    """Soft placement ignores a device that is absent, as for GPU code on a machine without one."""
+    return device == default or is_present(device) or not tf.config.get_soft_device_placement()
+
+
 class Devices:
     """The device of every node, nested ones included."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target = target
         self._nodes: dict[Node, str] = {}
+        self._is_usable = functools.cache(functools.partial(_is_usable, target.default_device))
         self._handles = {Value(arg): device for arg, device in target.variable_devices.items()}
         self._visit(graph, target.default_device)
 
@@ -55,6 +72,8 @@ class Devices:
     def _visit(self, graph: Graph, default: str) -> None:
         for node in graph.nodes:
             device = complete_device(node.device, default) if node.device else None
+            if device and not self._is_usable(device):
+                device = None
             self._nodes[node] = device or self._nearest(node, default)
             for body in node.bodies:
                 for arg, operand in zip(body.args, node.operands, strict=True):
