@@ -53,6 +53,14 @@ def mapped(frames):
     return tf.map_fn(lambda rows: tf.reduce_mean(tf.tanh(rows @ KERNEL), 0), frames)
 
 
+def growing(frames):
+    state, states = frames[:, 0], tf.TensorArray(tf.float32, size=0, dynamic_size=True)
+    for index in tf.range(tf.shape(frames)[1]):
+        state = tf.tanh(state + frames[:, index])
+        states = states.write(index, state)
+    return states.stack()
+
+
 def branch(frames):
     return tf.cond(
         frames[0, 0, 0] > 0, lambda: tf.exp(frames) * frames, lambda: tf.tanh(frames) + 1
@@ -83,6 +91,7 @@ def cases(frames):
         with_a_break,
         nested,
         mapped,
+        growing,
         branch,
         loop_in_a_branch,
         branch_in_a_loop,
@@ -125,6 +134,15 @@ def test_the_body_is_compiled_when_the_loop_cannot_be(function):
     stages = only_function(guarded).stages
     assert not any("MatMul" in stage.op_types for stage in stages if not stage.in_xla)
     assert any(stage.depth and stage.compilations for stage in stages)
+
+
+def test_a_branch_in_a_loop_that_tensorflow_runs():
+    def function(x):
+        while tf.reduce_sum(x * x) > 0.1:
+            x = (tf.sin(x) * x if x[0] > 0 else tf.tanh(x)) / 2
+        return x
+
+    assert not ids(run_both(with_gradient(function), normal(3))) & RETREATS
 
 
 def test_recurrent_layers_compile_whole():

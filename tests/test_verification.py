@@ -122,6 +122,8 @@ def test_a_growing_tensor_array_does_not_abort():
         for index in tf.range(3):
             x = tf.tanh(x) * 2
             states = states.write(index, x)
+            if x[0] > 1:
+                break
         return states.stack()
 
-    assert not ids(run_both(with_gradient(collect), normal(3))) & RETREATS
+    assert not ids(run_both(with_gradient(collect), normal(3), normal(3) + 2)) & RETREATS

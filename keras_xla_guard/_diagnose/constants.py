@@ -71,7 +71,7 @@ def constant_inputs(node: Node, knowledge: Knowledge) -> list[Value]:
         # The forward slice has settled the lengths, and a position may be anything.
         needed = [node.inputs[0], node.inputs[3]] if slices.has_unit_strides(node) else needed
     # What follows the op's own inputs is a size that a rewrite has asked for.
-    return needed + node.inputs[len(named) :]
+    return needed + node.inputs[len(named) : len(node.inputs) - node.has_bucket]
 
 
 def _slice_bounds(node: Node) -> list[Value] | None:

@@ -18,12 +18,10 @@ STACK_OPS = frozenset(
 )
 ARRAY_OPS = frozenset(
     """TensorListReserve TensorListFromTensor TensorListGetItem TensorListSetItem TensorListStack
-    TensorListLength TensorListElementShape ZerosLike AddN""".split()
+    TensorListLength TensorListElementShape TensorListResize ZerosLike AddN""".split()
 )
 # Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
 NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})
-# Pooling ops whose plain GPU kernel refuses under op determinism as well.
-NONDETERMINISTIC_ON_GPU = frozenset({"MaxPoolGradWithArgmax"})
 # Results with a free sign or order, which differ between libraries; kernels that skip a check
 # for a singular matrix or a bad index; and state that XLA cannot share with a plain kernel.
 _UNSAFE = re.compile(
@@ -36,6 +34,11 @@ _SAMPLERS = re.compile(
     r"Random(?!GammaGrad)|Multinomial|TruncatedNormal|CandidateSampler|^Stateful(Uniform|Standard)"
     r"|SampleDistortedBoundingBox|StatelessShuffle|StochasticCast"
 )
+
+
+def grows_an_array(node: Node) -> bool:
+    name = "resize_if_index_out_of_bounds"
+    return name in node.attrs and node.attrs[name].b
 
 
 def is_sampler(node: Node) -> bool:

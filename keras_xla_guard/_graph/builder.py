@@ -100,7 +100,7 @@ def output_ports(op: str, attrs: Any) -> list[tuple[str, int, tf.DType]]:
 
 def own_inputs(node: Node) -> list[Value]:
     """The inputs of `node` without the sizes that a rewrite has appended."""
-    if node.bodies or (node.rewrite is None and node.op != "EmptyTensorList"):
+    if node.bodies or not (node.rewrite or node.has_bucket or node.op == "EmptyTensorList"):
         return node.inputs
     return [value for _, value in named_inputs(node)]
 

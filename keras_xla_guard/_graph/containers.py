@@ -31,6 +31,8 @@ class Container:
 
     values: list[Value] = dataclasses.field(default_factory=list)
     nodes: list[Node] = dataclasses.field(default_factory=list)
+    # The ops that put it into another container, or take it out.
+    carriers: list[Node] = dataclasses.field(default_factory=list)
     stores: list[Site] = dataclasses.field(default_factory=list)
     loads: list[Site] = dataclasses.field(default_factory=list)
 
@@ -126,6 +128,9 @@ class Containers:
                 container(value).values.append(value)
             if value.port not in loaded:
                 touched.append(value)
+        for item in [node.inputs[place] for place in stored] + [Value(node, p) for p in loaded]:
+            if item.dtype == tf.variant:
+                container(item).carriers.append(node)
         if node.op == "_Arg":
             return
         for each in dict.fromkeys(container(v) for v in touched if v.dtype == tf.variant):

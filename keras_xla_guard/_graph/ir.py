@@ -54,6 +54,8 @@ class Node:
     always_compiled: bool = False
     # What stands in for this node inside XLA. It takes the node's inputs and gives its outputs.
     rewrite: Graph | None = None
+    # Whether the last input is a size to which the result can be padded.
+    has_bucket: bool = False
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
@@ -107,6 +109,7 @@ class Node:
             self.source,
             self.always_compiled,
             self.rewrite,
+            self.has_bucket,
         )
 
 

@@ -62,6 +62,9 @@ class Origin:
             return Source(frame.filename, frame.lineno, frame.name, text)
         return self.caller.source() if self.caller else None
 
+    def made_by(self, function: str) -> bool:
+        return any(frame.name == function for frame in _frames(self.op))
+
     def is_keras_loop(self) -> bool:
         """Whether Keras's own code for fetching batches made this op."""
         frames = [f for f in _frames(self.op) if not f.filename.startswith(_framework_dirs()[:2])]

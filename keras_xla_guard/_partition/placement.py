@@ -28,7 +28,7 @@ class Placement:
         for graph in prepared.graph.graphs():
             self._index(graph)
         containers = prepared.knowledge.containers
-        self.ties += [container.nodes for container in containers if container.nodes]
+        self.ties += [each.nodes + each.carriers for each in containers if each.nodes]
         for tie in self.ties:
             for node in tie:
                 self._ties_of[node].append(tie)
@@ -96,9 +96,8 @@ def _fits_xla(container: Container) -> bool:
         return container.is_plain_storage and len(container.stores) == 1
     if "EmptyTensorList" in container.ops:
         return container.ops <= hazards.STACK_OPS
-    grows = any(
-        node.attrs["resize_if_index_out_of_bounds"].b
+    changes_size = any(
+        (hazards.grows_an_array(node) or node.op == "TensorListResize") and node.rewrite is None
         for node in container.nodes
-        if "resize_if_index_out_of_bounds" in node.attrs
     )
-    return container.ops <= hazards.ARRAY_OPS and not grows
+    return container.ops <= hazards.ARRAY_OPS and not changes_size

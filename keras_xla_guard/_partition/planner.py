@@ -17,6 +17,7 @@ from keras_xla_guard._rewrite.padding import Group, padding_groups
 from keras_xla_guard._rewrite.padding.walk import SOURCES
 from keras_xla_guard._rewrite.prepare import Prepared
 
+_SIZED = "dynamic-size"
 _SPLIT_BY_OUTSIDE = "an op outside XLA needs the true size"
 
 
@@ -44,18 +45,20 @@ class _Planner:
         self._prepared, self._policy = prepared, policy
         self._placement = placement = Placement(prepared, policy)
         obstacles = {n: o for n, o in prepared.obstacles.items() if n not in policy.relaxed}
-        self._padded = {
+        sized = {node for node, obstacle in obstacles.items() if obstacle.id == _SIZED}
+        sources = [
             node
-            for node, obstacle in obstacles.items()
-            if node.op in SOURCES and obstacle.id == "dynamic-size"
+            for node in prepared.graph.walk()
+            if node.has_bucket or (node in sized and node.op in SOURCES)
             if node not in unpadded and node not in policy.excluded
-        }
-        graphs = dict.fromkeys(placement.graph_of[n] for n in obstacles if n in self._padded)
+        ]
+        self._padded = set(sources)
+        graphs = dict.fromkeys(placement.graph_of[node] for node in sources)
         self._groups = [group for each in graphs for group in padding_groups(each, self._padded)]
         self._unpad([group for group in self._groups if group.refusal])
         self._padded_by = {node: group.sources for group in self._groups for node in group.nodes}
         for node, obstacle in {**obstacles, **policy.excluded}.items():
-            if node in unpadded and obstacle.id == "dynamic-size":
+            if node in unpadded and obstacle.id == _SIZED:
                 obstacle = Obstacle(obstacle.id, f"It was not padded, because {unpadded[node]}.")
             if node not in self._padded:
                 placement.exclude(node, obstacle)
@@ -95,8 +98,10 @@ class _Planner:
             if node.op.endswith("DynamicStitch") and node in self._padded_by:
                 continue
             needed = [] if node in placement.outside else constant_inputs(node, knowledge)
+            if node.has_bucket and node in self._padded:
+                needed = node.inputs[-1:]
             if node.op.endswith("DynamicStitch") and not all(map(self._is_small_or_known, needed)):
-                placement.exclude(node, Obstacle("dynamic-size"))
+                placement.exclude(node, Obstacle(_SIZED))
             else:
                 needs += [(node, value) for value in needed]
         from_data = trace_demands(needs, knowledge).from_data

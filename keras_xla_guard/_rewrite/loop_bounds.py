@@ -43,7 +43,7 @@ def counts(loop: Node) -> list[Count]:
             for (counter, limit), sign in ((test.inputs, 1), (test.inputs[::-1], -1)):
                 if counter.node in condition.args and _is_fixed(loop, limit):
                     variable = condition.args.index(counter.node)
-                    step = _step(loop, variable)
+                    step = step_of(loop, variable)
                     if step * direction * sign > 0:
                         found.append(Count(variable, step, limit, is_inclusive))
     return found
@@ -54,22 +54,39 @@ def iteration_bound(loop: Node, builder: Builder, knowledge: Knowledge) -> Value
     from_shapes: list[Value] = []
     from_data: list[Value] = []
     for count in counts(loop):
-        start = loop.inputs[count.variable]
-        limit = _hoist(loop, count.limit, builder)
-        (bound,) = splice(builder, _iterations, [start, limit], count.step, count.is_inclusive)
+        start, bound = loop.inputs[count.variable], _iterations_of(loop, count, builder)
         content = static_value(bound)
         if content is None or content <= MOST_ITERATIONS:
             is_known = start in knowledge and count.limit in knowledge
             (from_shapes if is_known else from_data).append(bound)
     # A bound from the data costs a compilation for each value, so it is the second choice.
     bounds = from_shapes or from_data
-    return splice(builder, _smallest, bounds)[0] if bounds else None
+    return splice(builder, _room_for_the_smallest, bounds)[0] if bounds else None
+
+
+def exact_iterations(loop: Node, builder: Builder) -> Value | None:
+    """As `iteration_bound`, for a loop that nothing but its counters can end."""
+    condition, found = loop.bodies[0], counts(loop)
+    if len(found) != len(_conjuncts(condition.results[0])) or any(
+        n.bodies for n in condition.nodes
+    ):
+        return None
+    return splice(builder, _smallest, [_iterations_of(loop, count, builder) for count in found])[0]
+
+
+def _iterations_of(loop: Node, count: Count, builder: Builder) -> Value:
+    ends = [loop.inputs[count.variable], _hoist(loop, count.limit, builder)]
+    return splice(builder, _iterations, ends, count.step, count.is_inclusive)[0]
 
 
 def _iterations(step: int, is_inclusive: bool, start: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     distance = (tf.cast(limit, tf.int64) - tf.cast(start, tf.int64)) * (1 if step > 0 else -1)
     iterations = (distance + int(is_inclusive) + abs(step) - 1) // abs(step)
-    return tf.cast(tf.minimum(tf.maximum(tf.reshape(iterations, []), 1), tf.int32.max), tf.int32)
+    return tf.cast(tf.minimum(tf.maximum(tf.reshape(iterations, []), 0), tf.int32.max), tf.int32)
+
+
+def _room_for_the_smallest(*bounds: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(_smallest(*bounds), 1)
 
 
 def _smallest(first: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
@@ -95,7 +112,7 @@ def _conjuncts(value: Value) -> list[Node]:
     return [node]
 
 
-def _step(loop: Node, variable: int) -> int:
+def step_of(loop: Node, variable: int) -> int:
     """How much a loop variable grows in each iteration, or 0 if it is not a counter."""
     body = loop.bodies[1]
     counter, update = Value(body.args[variable]), body.results[variable].node

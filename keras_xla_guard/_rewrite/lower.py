@@ -30,10 +30,16 @@ def lower(plain: Graph, padded: Collection[Node], unrewritten: Collection[Node] 
     for inner in list(graph.graphs()):
         if any(node.source in padded for node in inner.nodes):
             pad(inner, padded)
+    for node in graph.walk():
+        if node.has_bucket and node.source not in padded:
+            del node.inputs[-1]
+        node.has_bucket = False
     saved_state.apply_bounds(graph)
     for inner in list(graph.graphs()):
         _apply_rewrites(inner, unrewritten)
         refuse_dynamic_sizes(inner)
+    for inner in graph.graphs():
+        inner.tidy()
     demands = _demands(graph)
     saved_state.save_sizes_as_shapes(graph, demands.containers)
     saved_state.unwrap_optionals(graph)

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 
+from keras_xla_guard._diagnose import kernels
 from keras_xla_guard._diagnose.obstacles import Obstacle, diagnose
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node
 from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._rewrite.growing_arrays import reserve_final_sizes
 from keras_xla_guard._rewrite.loop_bounds import MOST_ITERATIONS, iteration_bound
+from keras_xla_guard._rewrite.padding.buckets import add_bucket, widen_repeats
 from keras_xla_guard._rewrite.registry import Site, find_rewrite
 from keras_xla_guard._rewrite.templates import Declined
 
@@ -44,10 +47,17 @@ def prepare(traced: Graph, target: Target) -> Prepared:
         for node in list(inner.nodes):
             if node.op in LOOPS:
                 _bound_saved_states(inner, node, knowledge, obstacles, repairs)
+                if reserve_final_sizes(inner, node, knowledge):
+                    repairs[node] = "loop-bounded"
             elif not node.bodies and not node.always_compiled:
-                site = Site(node, device_type(devices[node]), obstacles.get(node), knowledge)
+                wanted = device_type(devices[node])
+                device = kernels.plain_device_type(node, wanted, target.deterministic)
+                site = Site(node, device, obstacles.get(node), knowledge)
                 _choose_rewrite(inner, site, obstacles, repairs)
+                if node not in obstacles:
+                    add_bucket(inner, node, knowledge)
         inner.tidy()
+        widen_repeats(inner, knowledge)
     for inner in graph.graphs():
         for node in inner.args + inner.nodes:
             node.copied_from = None

@@ -5,13 +5,16 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable
 
-_AT_FIRST_SIGHT = 4
+from keras_xla_guard._options import Options
+
 _MOST_REMEMBERED = 4096
 
 
 class Admission:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, options: Options) -> None:
+        self._limit = options.max_shapes
+        # Where speed is the aim, a shape that may never return is seldom worth it.
+        self._at_first_sight = 2 if options.mode == "auto" else 8
         self.approved: set[Hashable] = set()
         self.refused: set[Hashable] = set()
         self._sightings: collections.Counter[Hashable] = collections.Counter()
@@ -30,6 +33,6 @@ class Admission:
         self._sightings[key] += 1
         count = self._sightings[key]
         if count == 1:
-            return len(self.approved) < _AT_FIRST_SIGHT
+            return len(self.approved) < self._at_first_sight
         # A key whose trials settle nothing is tried ever more rarely.
         return count <= 4 or count & (count - 1) == 0

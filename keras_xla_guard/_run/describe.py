@@ -54,7 +54,8 @@ def _findings(engine: Engine, inside: list[Node], outside: list[Node]) -> Iterat
             yield _at("data-dependent-constant", node)
     for region in engine.regions:
         if region.colour.is_varying:
-            yield _at("varying-size", region.nodes[0])
+            computing = (n for n in region.nodes if n.dtypes and n.dtypes[0].is_floating)
+            yield _at("varying-size", next(computing, region.nodes[0]))
             break
 
 

@@ -102,7 +102,7 @@ class Engine:
             except Exception as error:
                 detail = f"The guard could not build it ({type(error).__name__}: {error})."
                 raise _Replan(give_up(policy, wanted.walk(), detail)) from error
-            self.records[region] = Record(Admission(self._options.max_shapes))
+            self.records[region] = Record(Admission(self._options))
             self._by_content[content] = region
         return self._by_content[content]
 

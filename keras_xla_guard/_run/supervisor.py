@@ -37,7 +37,7 @@ class Supervisor:
         self._reporting: dict[str, dict[Runner, None]] = {}
         self._notes: dict[Finding, None] = {}
         # A `tf.function` without a signature has a trace for each shape.
-        self._admission = Admission(options.max_shapes)
+        self._admission = Admission(options)
 
     def runner_for(self, traced: Any, role: str = "", only_marked: bool = False) -> Runner | None:
         if self.options.is_off:

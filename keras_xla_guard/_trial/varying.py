@@ -41,7 +41,9 @@ def _sizes(
         outputs, source = run_node(node, tensors), node.source
         given = dict(zip(source.inputs + source.outputs, [*tensors, *outputs], strict=True))
         constants = source.inputs[len(own_inputs(source)) :]
-        if not source.bodies and "Slice" not in source.op and "Stitch" not in source.op:
+        if source.has_bucket:
+            constants = constants[-1:] if Value(source) in padded else constants
+        elif not source.bodies and "Slice" not in source.op and "Stitch" not in source.op:
             constants += named_constant_inputs(source)
         sizes[source] = (
             [tf_internals.shape_tuple(t) for value, t in given.items() if value not in padded],

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from keras_xla_guard._graph.ir import Graph, Node
 from keras_xla_guard._rewrite.padding import (  # noqa: F401  (they register their handlers)
+    buckets,
     indexing,
     reductions,
     rowwise,

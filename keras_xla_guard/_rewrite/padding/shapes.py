@@ -96,11 +96,25 @@ def filled(at: At) -> None:
 
 @handles("Range")
 def counting(at: At) -> None:
-    if at.constant(0) != 0 or at.constant(2) != 1:
+    if at.constant(2) != 1:
         raise at.refusal()
-    rows = at.use_bound(1)
-    if rows is not None:
-        at.mark_padded(rows)
+    if not at.follows_the_count(0) and not at.follows_the_count(1):
+        at.only_padded()
+        return
+    ends = at.inputs[:2]
+    numbers, count = at.call(_count_from, ends + [at.walk.bounds.get(end, end) for end in ends])
+    at.replace(numbers)
+    at.mark_padded(count)
+
+
+def _count_from(
+    start: tf.Tensor, limit: tf.Tensor, start_bound: tf.Tensor, limit_bound: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    steps = tf.range(limit_bound - start_bound)
+    require((limit >= start) & (limit - start <= limit_bound - start_bound))
+    return start + tf.where(steps < limit - start, steps, steps[:1]), tf.cast(
+        limit - start, "int32"
+    )
 
 
 @handles("BroadcastTo")

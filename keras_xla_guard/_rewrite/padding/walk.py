@@ -107,7 +107,7 @@ class Walk:
         try:
             if handler is None or (node.op != "Reshape" and self.unsettled.intersection(affected)):
                 raise Declined(f"{node.op} would see the padding")
-            if len(own_inputs(node)) < len(node.inputs):
+            if affected and len(own_inputs(node)) < len(node.inputs):
                 raise Declined(f"{node.op} takes a size from the padded data")
             handler(At(self, node))
         except Declined as reason:
@@ -215,14 +215,20 @@ class At:
         true = self.node.inputs[place]
         if true not in self.walk.bounds:
             return None
-        first, second = (self._probe(self.node.source.inputs[place], n) for n in _PROBE_COUNTS)
-        differs = [may_lead] if first is None or second is None else np.ravel(first != second)
+        differs = self._differences(place, may_lead)
         leads = bool(len(differs) and differs[0])
         if any(differs[1:]) or (leads and not may_lead):
             raise Declined(f"{self.node.op} would move the padding off the first axis")
         self.set_input(place, self.walk.bounds[true])
         # The probe is only a good guess, so the step checks it.
         return self.call(_leading_size, [true, self.inputs[place]], leads) or None
+
+    def follows_the_count(self, place: int) -> bool:
+        return self.node.inputs[place] in self.walk.bounds and any(self._differences(place, True))
+
+    def _differences(self, place: int, if_unknown: bool) -> Any:
+        first, second = (self._probe(self.node.source.inputs[place], n) for n in _PROBE_COUNTS)
+        return [if_unknown] if first is None or second is None else np.ravel(first != second)
 
     def _probe(self, size: Value, count: int) -> np.ndarray | None:
         def given(value: Value) -> Any:

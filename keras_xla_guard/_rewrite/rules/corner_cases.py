@@ -46,3 +46,9 @@ def resize_gradient_in_float32(op: Op, grad: tf.Tensor, image: tf.Tensor) -> tf.
         half_pixel_centers=op.attr("half_pixel_centers"),
     )
     return tf.cast(wide, image.dtype)
+
+
+@rule("TensorListResize", finding="", when=lambda site: site.node.origin.is_gradient)
+def keep_full_size(op: Op, gradients: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The gradient of a growing array shrinks again, dropping only items that it is done with."""
+    return gradients

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, require_rank, rule
 from keras_xla_guard._rewrite.templates import Declined, require
 
@@ -135,7 +136,8 @@ def check_numerics(op: Op, x: tf.Tensor) -> tf.Tensor:
 
 
 def _indexes_a_list(site: Site) -> bool:
-    return site.obstacle is None and not site.node.origin.is_gradient
+    node = site.node
+    return not (site.obstacle or node.origin.is_gradient or hazards.grows_an_array(node))
 
 
 @rule("TensorListGetItem", "TensorListSetItem", finding="", when=_indexes_a_list)

@@ -1,0 +1,79 @@
+"""Sizes that the data chooses freely, as in `tf.repeat` or a sorted segment reduction.
+
+They have no bound, so they are padded to a power of two, and each power compiles once.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.evaluate import static_value
+from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._rewrite.padding.walk import SOURCES, At, handles
+from keras_xla_guard._rewrite.templates import require, splice
+
+_SEGMENTS = " ".join(
+    f"{family}{kind}"
+    for family in ("Segment", "UnsortedSegment")
+    for kind in ("Sum", "Mean", "Max", "Min", "Prod")
+)
+_SMALLEST_BUCKET = 8
+
+
+def add_bucket(graph: Graph, node: Node, knowledge: Knowledge) -> None:
+    """If `node` can be padded to a bucket, appends the bucket to its inputs."""
+    if node.op == "Range":
+        counts_up = [static_value(node.inputs[place]) for place in (0, 2)] == [0, 1]
+        size = node.inputs[1] if counts_up and node.dtypes[0].is_integer else None
+    else:
+        size = node.inputs[2] if node.op in _SEGMENTS.split() and len(node.inputs) == 3 else None
+    if size is not None and size not in knowledge:
+        node.inputs += splice(Builder(graph.nodes, node), _bucket, [size])
+        node.has_bucket = True
+
+
+def widen_repeats(graph: Graph, knowledge: Knowledge) -> None:
+    """`tf.repeat` tiles by its largest count and masks the rest, so any larger count will do."""
+    for node in [node for node in graph.nodes if node.op == "Maximum"]:
+        if Value(node) not in knowledge and node.origin.made_by("repeat_with_axis"):
+            (node.inputs[1],) = splice(Builder(graph.nodes, node), _bucket, [node.inputs[1]])
+            graph.tidy()
+
+
+def _bucket(size: tf.Tensor) -> tf.Tensor:
+    powers = tf.constant([_SMALLEST_BUCKET << n for n in range(27)], size.dtype)
+    return tf.reduce_min(tf.where(powers >= size, powers, size))
+
+
+def _count(size: tf.Tensor) -> tf.Tensor:
+    require(size >= 0)
+    return tf.cast(tf.reshape(size, []), tf.int32)
+
+
+@handles("Range", SOURCES)
+def counting(at: At) -> None:
+    at.only_padded()
+    at.replace(at.call(_count_up, [at.inputs[1], at.inputs[3]]))
+    at.mark_padded(at.call(_count, [at.inputs[1]]))
+
+
+def _count_up(limit: tf.Tensor, bucket: tf.Tensor) -> tf.Tensor:
+    numbers = tf.range(bucket)
+    return tf.where(numbers < limit, numbers, tf.zeros_like(numbers))
+
+
+@handles(_SEGMENTS, SOURCES)
+def segments(at: At) -> None:
+    if at.count(0) or at.count(1):
+        raise at.refusal()
+    _, ids, size, bucket = at.inputs
+    at.call(_require_ids_below, [ids, size])
+    at.set_input(2, bucket)
+    del at.inputs[3]
+    at.mark_padded(at.call(_count, [size]))
+
+
+def _require_ids_below(ids: tf.Tensor, size: tf.Tensor) -> None:
+    require(tf.cast(ids, tf.int64) < tf.cast(size, tf.int64))
