@@ -44,7 +44,7 @@ def _note_scope(
         if scope not in scopes:
             scopes[scope] = _layers_on_stack()
     # Callbacks form a chain, and None would undo the work of one before this.
-    return outputs
+    return None if outputs is None else list(outputs)
 
 
 def _layers_on_stack() -> Layers:

@@ -36,4 +36,4 @@ def _keep_out_of_tags(
         text = outputs[0].op.get_attr("value").string_val[0] if outputs[0].shape.rank == 0 else b""
         if _IN_A_TAG.search(text):
             return [tf.constant(_IN_A_TAG.sub(b"", text))]
-    return outputs
+    return None if outputs is None else list(outputs)
