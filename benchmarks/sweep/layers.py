@@ -40,6 +40,7 @@ _ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     "ContrastLimitedAdaptiveHistogramEqualization": lambda: dict(tile_grid_size=(2, 2)),
     "Cropping2D": lambda: dict(cropping=1),
     "Discretization": lambda: dict(bin_boundaries=[-0.5, 0.0, 0.5]),
+    "Equalization": lambda: dict(bins=4),
     "GroupNormalization": lambda: dict(groups=2),
     "IntegerLookup": lambda: dict(vocabulary=[1, 3, 4]),
     "MelSpectrogram": lambda: dict(fft_length=16, sequence_stride=8, num_mel_bins=3),
