@@ -134,8 +134,10 @@ def train(program, wrap, batches):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.sin(run(program, data @ weights, data, weights, counter)))
         gradient = tape.gradient(loss, weights, unconnected_gradients="zero")
-        weights.assign_sub(tf.convert_to_tensor(gradient) / 8)
-        return loss
+        # Large steps would amplify rounding, so the gradient is compared in itself.
+        gradient = tf.convert_to_tensor(gradient) / (1 + tf.norm(tf.convert_to_tensor(gradient)))
+        weights.assign_sub(gradient / 256)
+        return loss, gradient
 
     wrapped = wrap(step, input_signature=[tf.TensorSpec([None, WIDTH])], autograph=False)
     return wrapped, [(wrapped(batch), weights.numpy(), counter.numpy()) for batch in batches]
