@@ -26,6 +26,7 @@ class Options:
     outside: tuple[Any, ...] = ()
     verify: bool = True
     max_shapes: int = 16
+    cache_dir: str | None = None
     verbose: int = 1
 
     @property
@@ -43,7 +44,11 @@ def parse_options(given: dict[str, Any]) -> Options:
             raise TypeError(f"Unknown option {name!r}.{hint} The options are: {', '.join(names)}.")
         if name in _CHOICES:
             _check_choice(name, value)
-    cleaners: dict[str, Any] = {"outside": _outside, "max_shapes": _max_shapes}
+    cleaners: dict[str, Any] = {
+        "outside": _outside,
+        "max_shapes": _max_shapes,
+        "cache_dir": _cache_dir,
+    }
     return Options(**{k: cleaners[k](v) if k in cleaners else v for k, v in given.items()})
 
 
@@ -72,3 +77,11 @@ def _max_shapes(value: Any) -> int:
             f"`max_shapes` must be a whole number, 1 or more. Received: max_shapes={value!r}"
         )
     return int(value)
+
+
+def _cache_dir(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise TypeError(f"`cache_dir` must be a folder's path or None. Received: {value!r}")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))

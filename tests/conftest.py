@@ -24,3 +24,8 @@ def _default_settings():
 @pytest.fixture
 def determinism():
     tf.config.experimental.enable_op_determinism()
+
+
+@pytest.fixture(autouse=True)
+def _no_memory_of_other_tests(monkeypatch):
+    monkeypatch.setattr("keras_xla_guard._choose.memory._in_process", {})

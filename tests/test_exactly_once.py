@@ -11,7 +11,7 @@ from keras_xla_guard import guard
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._run import engine, runner, trace
+from keras_xla_guard._run import engine, plans, trace
 from keras_xla_guard._trial import trial
 
 BATCHES = [tf.constant(normal(rows, 2, seed=seed)) for seed, rows in enumerate([3, 3, 3, 2, 3, 2])]
@@ -26,7 +26,7 @@ STAGES = {
     "compare": (trial, "disagreements"),
     "collect": (Gates, "take_misses"),
     "approve": (Gates, "approve"),
-    "report": (runner, "describe"),
+    "report": (plans, "describe"),
 }
 
 

@@ -7,7 +7,7 @@ import itertools
 
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.constants import constant_inputs, trace_demands
-from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._diagnose.obstacles import BOOKKEEPING, Obstacle
 from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value
 from keras_xla_guard._partition import levels
 from keras_xla_guard._partition.placement import FOLLOWS, Placement
@@ -76,6 +76,7 @@ class _Planner:
                 self._untie(conflict.nodes)
         self._demote_idle_regions(schedules)
         for graph, units in schedules.items():
+            self._read_shared_variables_outside(graph, units)
             _find_outputs(graph, units)
         users = (user for users in self._from_data.values() for user in users)
         return Plan(
@@ -177,6 +178,28 @@ class _Planner:
                     schedules[graph] += unit.nodes
                 else:
                     schedules[graph].append(unit)
+
+    def _read_shared_variables_outside(self, graph: Graph, units: list[Node | RegionPlan]) -> None:
+        """XLA would copy a variable in order to return it. TensorFlow's own read is free."""
+        if len(units) < 2:
+            return
+        users = graph.users()
+        ordered: list[Node | RegionPlan] = []
+        for unit in units:
+            if isinstance(unit, RegionPlan):
+                own = set(unit.nodes)
+                shared = [
+                    node
+                    for node in unit.nodes
+                    if node.op == "ReadVariableOp" and own.isdisjoint(node.controls)
+                    if not own.issuperset(users.get(Value(node), ()))
+                ]
+                self._placement.outside.update(dict.fromkeys(shared, BOOKKEEPING))
+                unit.nodes = [node for node in unit.nodes if node not in self._placement.outside]
+                ordered += shared
+            if not isinstance(unit, RegionPlan) or unit.nodes:
+                ordered.append(unit)
+        units[:] = ordered
 
     def _is_idle(self, region: RegionPlan) -> bool:
         nodes = region.walk()

@@ -256,6 +256,13 @@ KINDS = {
         "Check the folder's permissions. Its files are safe to delete.",
         is_warning=True,
     ),
+    "too-short": Kind(
+        "note",
+        "The job is too short to pay back a compilation",
+        "Compiling would take longer than it could save in the steps that are planned.",
+        "Ran the function in plain TensorFlow. It is compiled if it goes on being called.",
+        f'{_NOTHING} mode="xla" compiles at the first step.',
+    ),
     "plan-chosen": Kind(
         "note",
         "A plan was chosen",

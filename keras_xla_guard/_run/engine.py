@@ -16,9 +16,10 @@ from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.program import build_program
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose import hazards
+from keras_xla_guard._diagnose.constants import constant_inputs
 from keras_xla_guard._diagnose.target import complete_device
 from keras_xla_guard._graph.emit import Function
-from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._graph.ir import Node, Value, ancestors
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
@@ -28,7 +29,7 @@ from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._run.admission import Admission
 from keras_xla_guard._run.ladder import Ladder, give_up
 from keras_xla_guard._trial import trial
-from keras_xla_guard._trial.rehearsal import rehearse
+from keras_xla_guard._trial.rehearsal import is_harmless, rehearse
 from keras_xla_guard._trial.varying import varying_ops
 from keras_xla_guard._trial.verdicts import Failed, Passed
 
@@ -81,7 +82,7 @@ class Engine:
                 break
             except _Replan as change:
                 policy = change.policy
-        is_direct = not self._has_streams and _follows_from_arguments(plan, regions)
+        is_direct = not self._has_streams and _follows_from_arguments(self.prepared, plan, regions)
         state = dict(policy=policy, plan=plan, regions=regions, is_direct=is_direct, _program=None)
         # In one go, so that an interrupt cannot leave half a plan.
         vars(self).update(state)
@@ -245,10 +246,28 @@ class Engine:
         self.notes.setdefault(Finding(finding, detail=detail))
 
 
-def _follows_from_arguments(plan: Plan, regions: dict[RegionPlan, Region]) -> bool:
+def _follows_from_arguments(
+    prepared: Prepared, plan: Plan, regions: dict[RegionPlan, Region]
+) -> bool:
     if plan.sized_by_data or any(each.depth or each.colour.is_varying for each in regions):
         return False
-    return not any(value.node in plan.outside for r in regions.values() for value in r.inputs)
+    fed = [value.node for region in regions.values() for value in region.inputs]
+    return all(_keeps_shapes_known(node, prepared, plan) for node in ancestors(fed, _data_sources))
+
+
+def _data_sources(node: Node) -> list[Node]:
+    return [value.node for value in node.inputs]
+
+
+def _keeps_shapes_known(node: Node, prepared: Prepared, plan: Plan) -> bool:
+    """Whether a rehearsal can run it, and finds the shapes that every such step will have."""
+    if node not in plan.outside:
+        return True
+    is_sized = node not in prepared.obstacles or all(s.is_fully_defined() for s in node.shapes)
+    is_sized = is_sized and all(
+        v in prepared.knowledge for v in constant_inputs(node, prepared.knowledge)
+    )
+    return is_sized and not node.bodies and is_harmless(node)
 
 
 def _has_an_empty_input(region: Region, inputs: list[tf.Tensor]) -> bool:

@@ -20,6 +20,12 @@ class Journal:
             _emit(f"{text.PREFIX}compiling {text.step_name(self._name)} with XLA...")
 
     def update(self, report: FunctionReport) -> None:
+        too_short = Finding("too-short")
+        if too_short in report.findings and too_short not in self._told:
+            self._told.add(too_short)
+            # The summary is kept for the day on which the function is compiled after all.
+            if self._verbose and not self._has_announced:
+                _emit(text.summary(report, [too_short]))
         news = [finding for finding in report.findings if finding not in self._told]
         self._told.update(news)
         warnings = [finding for finding in news if finding.kind.is_warning]

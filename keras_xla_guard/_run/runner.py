@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._choose.candidates import Choice
+from keras_xla_guard._compat import keras_internals, tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import StrictModeError
 from keras_xla_guard._run import user_errors
-from keras_xla_guard._run.describe import describe
-from keras_xla_guard._run.engine import Engine
+from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.trace import Trace
 
 _MOST_ROUTES = 1024
@@ -28,6 +26,8 @@ _MOST_ROUTES = 1024
 
 class Owner(Protocol):
     options: Options
+    # Steps so far, over all the function's traces.
+    calls: int
 
     def admits(self, runner: Runner) -> bool: ...
 
@@ -39,14 +39,19 @@ class Owner(Protocol):
 class Runner:
     def __init__(self, trace: Trace, name: str, owner: Owner) -> None:
         self.trace, self.name, self._owner = trace, name, owner
-        self.report = FunctionReport(name)
+        self.announce = owner.announce
+        # The time spent on anything but steps.
+        self.seconds = 0.0
         self._lock = threading.RLock()
         # By op determinism and device scope, since a plan holds for one setting of each.
-        self._engines: dict[Hashable, Engine] = {}
+        self._plans: dict[Hashable, Plans] = {}
+        self._latest: Plans | None = None
+        # For each setting and signature once the choice is made, and for each plan before that.
         self._routes: dict[Hashable, FlatCall] = {}
         self._fault: Finding | None = None
-        self._seconds = 0.0
-        self._published: Hashable = None
+        self._published: object = None
+        self._calls, self._calls_before = 0, owner.calls - 1
+        self._thinking_since = 0.0
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         trace = self.trace
@@ -55,84 +60,86 @@ class Runner:
             inputs = inputs + trace.streams.counters
         signature = tuple([tf_internals.shape_tuple(inputs[index]) for index in trace.unsized])
         setting = tf_internals.is_deterministic(), tf_internals.device_scope()
-        route = self._routes.get((setting, signature)) or self._find_route(
-            setting, signature, inputs
-        )
+        route = self._routes.get((setting, signature)) or self._find(setting, signature, inputs)
         try:
             return route(inputs)
         except tf.errors.OpError as error:
             user_errors.clear_xla(error, trace.graph)
             raise
 
-    def _find_route(
-        self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]
-    ) -> FlatCall:
-        if self._fault is None and (self._engines or self._owner.admits(self)):
-            with self._thinking():
-                route = self._plan_route(setting, signature, inputs)
-                if route is not None:
-                    return route
-        engine = self._engines.get(setting)
-        return self._gated(engine, signature) if engine and engine.is_pinned else self.trace.plain
+    def _find(self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]) -> FlatCall:
+        self._calls += 1
+        found: list[FlatCall] = []
+        if self._plans or self._owner.admits(self):
+            self.think(lambda: found.append(self._plan(setting, signature, inputs)))
+        if found:
+            return found[0]
+        lanes = self._plans[setting].lanes.values() if setting in self._plans else ()
+        pinned = [lane for lane in lanes if lane.engine.is_pinned]
+        return pinned[0].gated(signature) if pinned else self.trace.plain
 
-    def _plan_route(
-        self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]
-    ) -> FlatCall | None:
-        engine = self._engines.get(setting)
-        is_new = engine is None
-        if engine is None:
-            options = self._owner.options
-            prepared, policy = self.trace.prepare(self.trace.target(inputs), options)
-            engine = self._engines[setting] = Engine(
-                prepared, policy, options, self._owner.announce
+    def _plan(self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]) -> FlatCall:
+        if setting not in self._plans:
+            target = self.trace.target(inputs)
+            self._plans[setting] = Plans(self.trace, target, self._owner.options, self)
+        plans = self._latest = self._plans[setting]
+        choice = plans.choose()
+        key = (setting, signature) if plans.is_settled else (setting, signature, choice)
+        route = self._routes.get(key)
+        if route is None:
+            route = (
+                self.trace.plain if choice is None else plans.lane(choice).route(inputs, signature)
             )
-        self._publish(engine, is_final=False)
-        is_ready = (is_new or engine.is_direct) and self._mending(
-            engine, lambda: engine.rehearse(inputs, signature)
-        )
-        self._publish(engine, is_final=is_ready or not engine.regions or bool(engine.notes))
-        route: FlatCall
-        if not engine.regions and not engine.is_pinned:
-            route = self.trace.plain
-        elif not engine.is_direct:
-            route = self._gated(engine, signature)
-        elif is_ready:
-            route = engine.program
-        else:
-            return None
-        if len(self._routes) >= _MOST_ROUTES:
-            self._routes.clear()
-        self._routes[setting, signature] = route
-        return route
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            if route is not None:
+                self._routes[key] = route
+        if choice is None and (plans.is_settled or self._calls <= 4):
+            self.progressed(is_final=True)
+        route = route or self.trace.plain
+        return self._timed(route, plans, choice, signature) if not plans.is_settled else route
 
-    def _gated(self, engine: Engine, signature: Hashable) -> FlatCall:
-        call = engine.gated_call()
+    def _timed(
+        self, route: FlatCall, plans: Plans, choice: Choice, signature: Hashable
+    ) -> FlatCall:
+        tuner = plans.tuner
+        if tuner is None:
+            return route
+
+        def record(seconds: float) -> None:
+            if tuner.record(choice, signature, seconds):
+                self.plan_changed()
+                self.progressed(is_final=True)
 
         def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-            outputs = call(inputs)
-            if outputs.pop().numpy() and self._fault is None:
-                with self._thinking():
-                    self._mending(engine, lambda: engine.learn(inputs, signature))
-                    self._publish(engine, is_final=True)
+            # Waiting stalls a GPU, so between races only the first few steps do.
+            waits = self.trace.is_asynchronous and (tuner.is_racing or tuner.budget.steps < 16)
+            if waits:
+                tf.test.experimental.sync_devices()
+            start, spent = time.perf_counter(), self.seconds
+            outputs = route(inputs)
+            if waits:
+                tf.test.experimental.sync_devices()
+            seconds = time.perf_counter() - start - (self.seconds - spent)
+            self.think(lambda: record(max(seconds, 1e-7)))
             return outputs
 
         return run
 
-    def _mending(self, engine: Engine, work: Callable[[], bool | None]) -> bool:
-        plan = engine.plan
-        try:
-            return bool(work())
-        finally:
-            if engine.plan is not plan:
-                self._routes.clear()
+    def calls_left(self) -> float | None:
+        """Of the running Keras loop, for this trace: a short last batch has a trace of its own."""
+        planned = keras_internals.planned_calls()
+        share = self._calls / max(self._owner.calls - self._calls_before, self._calls)
+        return None if planned is None else planned * share
 
-    @contextlib.contextmanager
-    def _thinking(self) -> Iterator[None]:
-        """The guard's own work. It applies nothing, so a fault in it costs only speed."""
+    def think(self, work: Callable[[], object]) -> None:
+        """Do the guard's own work. It applies nothing, so a fault in it costs only speed."""
+        if self._fault is not None:
+            return
         with self._lock, tf_internals.unobserved():
-            start = time.perf_counter()
+            self._thinking_since = time.perf_counter()
             try:
-                yield
+                work()
             except StrictModeError:
                 self._routes.clear()
                 self._published = None
@@ -140,25 +147,40 @@ class Runner:
             except Exception as error:
                 self._give_up(error)
             finally:
-                self._seconds += time.perf_counter() - start
+                self._count_time()
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        self.seconds, self._thinking_since = self.seconds + now - self._thinking_since, now
 
     def _give_up(self, error: Exception) -> None:
         self._fault = fault_finding(error)
         self._routes.clear()
-        for engine in self._engines.values():
-            if engine.is_pinned:
-                engine.close_all()
-        self.report = FunctionReport(self.name, findings=(self._fault,))
+        for lane in (lane for plans in self._plans.values() for lane in plans.lanes.values()):
+            if lane.engine.is_pinned:
+                lane.engine.close_all()
         self._owner.publish(self, is_final=True)
 
-    def _publish(self, engine: Engine, is_final: bool) -> None:
-        state = id(engine.plan), engine.trials, len(engine.notes), is_final
-        if state != self._published and (is_final or self._owner.options.mode == "strict"):
-            self.report = dataclasses.replace(
-                describe(self.name, engine), startup_seconds=self._seconds
-            )
+    def plan_changed(self) -> None:
+        self._routes.clear()
+
+    def progressed(self, is_final: bool) -> None:
+        plans = self._latest
+        is_final = is_final and plans is not None and not plans.is_racing
+        state = plans and (plans.progress(), is_final)
+        if plans is not None and state != self._published:
+            self._count_time()
+            if is_final:
+                plans.remember()
             self._owner.publish(self, is_final)
             self._published = state
+
+    @property
+    def report(self) -> FunctionReport:
+        with self._lock:
+            if self._fault is not None or self._latest is None:
+                return FunctionReport(self.name, findings=tuple(filter(None, [self._fault])))
+            return self._latest.report()
 
 
 def fault_finding(error: Exception) -> Finding:

@@ -24,6 +24,7 @@ from keras_xla_guard._trace.importer import TooLargeError
 class Supervisor:
     def __init__(self, name: str, options: Options, layer_names: Collection[str] = ()) -> None:
         self.name, self._layer_names = name, layer_names
+        self.calls = 0
         self._lock = threading.RLock()
         self._traces: dict[Any, Trace] = {}
         self.reset(options)
@@ -42,6 +43,7 @@ class Supervisor:
     def runner_for(self, traced: Any, role: str = "", only_marked: bool = False) -> Runner | None:
         if self.options.is_off:
             return None
+        self.calls += 1
         if traced not in self._runners:
             with self._lock, tf_internals.unobserved():
                 if traced not in self._runners:
@@ -95,8 +97,9 @@ class Supervisor:
         runners[runner] = None
         self._enforce_strictness()
         if is_final:
-            self._journal(runner.name).update(runner.report)
-            if runner.report.stages:
+            report = runner.report
+            self._journal(runner.name).update(report)
+            if report.stages:
                 self._note_unmatched()
 
     def _note_unmatched(self) -> None:
@@ -128,10 +131,13 @@ class Supervisor:
         reports = {}
         for name, runners in list(self._reporting.items()):
             each = [runner.report for runner in list(runners)]
-            findings = dict.fromkeys(f for report in reversed(each) for f in report.findings)
+            # A trace for a rare shape, which was never worth compiling, does not speak for all.
+            tried = [report for report in each if report.stages or report.timings] or each
+            findings = dict.fromkeys(f for report in reversed(tried) for f in report.findings)
+            findings.update(dict.fromkeys(f for r in each for f in r.findings if f.kind.is_warning))
             seconds = sum(report.startup_seconds for report in each)
             reports[name] = dataclasses.replace(
-                each[-1], findings=tuple(findings), startup_seconds=seconds
+                tried[-1], findings=tuple(findings), startup_seconds=seconds
             )
         if self._notes:
             own = reports.get(self.name, FunctionReport(self.name))

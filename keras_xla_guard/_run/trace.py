@@ -29,6 +29,7 @@ class Trace:
         self._only_marked = only_marked
         self.streams = Streams(self.graph)
         self.has_plain_streams = any(map(hazards.keeps_a_seeded_stream, self.graph.walk()))
+        self.is_asynchronous = bool(tf.config.list_logical_devices("GPU"))
         self.matched_outside: set[str] = set()
         self.unsized = [
             index

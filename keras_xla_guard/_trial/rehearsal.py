@@ -46,7 +46,7 @@ def _gather(wanted: list[Value], values: dict[Value, tf.Tensor]) -> list[tf.Tens
 
 def _run_if_harmless(node: Node, values: dict[Value, tf.Tensor]) -> list[tf.Tensor] | None:
     leaves = [inner for inner in Graph([], [node], []).walk() if not inner.bodies]
-    inputs = _gather(node.inputs, values) if all(map(_is_harmless, leaves)) else None
+    inputs = _gather(node.inputs, values) if all(map(is_harmless, leaves)) else None
     if inputs is None:
         return None
     try:
@@ -56,7 +56,7 @@ def _run_if_harmless(node: Node, values: dict[Value, tf.Tensor]) -> list[tf.Tens
         return None
 
 
-def _is_harmless(node: Node) -> bool:
+def is_harmless(node: Node) -> bool:
     if node.op in PYTHON_CALLS or hazards.is_pipeline(node) or hazards.is_collective(node):
         return False
     return not node.has_effect or node.op in (*_TABLE_READS, "Assert")

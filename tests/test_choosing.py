@@ -1,0 +1,156 @@
+"""`mode="auto"`. The clock is replaced, so that no test depends on the machine's speed."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_close, ids, normal, only_function, small_model, train_both
+
+from keras_xla_guard import guard
+from keras_xla_guard._choose import memory
+from keras_xla_guard._choose.race import Race
+from keras_xla_guard._choose.tuner import Tuner
+from keras_xla_guard._diagnose import kernels
+
+X, Y = normal(8, 4), normal(8, 1)
+ALL, NO_PRODUCTS = frozenset(), frozenset({"matrix products"})
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Seconds per step, by plan. It also lists the plans that were timed."""
+    seconds, timed, record = {}, [], Tuner.record
+
+    def fake(self, choice, signature, _):
+        timed.append(choice)
+        return record(self, choice, signature, seconds[choice])
+
+    monkeypatch.setattr(Tuner, "record", fake)
+    return seconds, timed
+
+
+def loop(wrap, steps=70):
+    tf.random.set_seed(0)
+    weights = tf.Variable(normal(4, 4))
+
+    def step(x):
+        hidden = tf.tanh(tf.sin(x + tf.random.uniform([4])) ** 2 @ weights)
+        weights.assign(tf.sin(weights) * 0.9 + tf.reduce_mean(tf.cos(hidden) ** 2, 0) / 9)
+        return tf.reduce_sum(hidden)
+
+    wrapped = wrap(step)
+    return wrapped, [wrapped(X) for _ in range(steps)]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "times, winner",
+    [
+        ((4, 2, 3), "XLA"),
+        ((4, 3, 1), "XLA without matrix products"),
+        ((2, 3, 4), "the plain graph"),
+    ],
+)
+def test_the_fastest_plan_wins_and_no_step_is_lost(times, winner, clock, caplog):
+    clock[0].update(zip((None, ALL, NO_PRODUCTS), times, strict=True))
+    step, results = loop(guard)
+    assert_close(results, loop(tf.function)[1], atol=1e-4)
+    timings = only_function(step).timings
+    assert [timing.plan for timing in timings if timing.chosen] == [winner]
+    assert [timing.seconds_per_step for timing in timings] == pytest.approx(times)
+    assert bool(only_function(step).regions) == (winner != "the plain graph")
+    assert caplog.text.count(f"Chose {winner}:") == 1 and len(clock[1]) < 60
+    assert ("won back by step" in caplog.text) == (winner != "the plain graph")
+
+
+def test_a_race_sees_through_noise_and_changing_shapes():
+    generator, race = np.random.default_rng(0), Race()
+    for step in range(150):
+        length = 1 + step % 5
+        stall = 10 if generator.random() < 0.1 else generator.uniform(0.9, 1.1)
+        race.record(race.turn, length, length * stall * (0.8 if race.turn else 1))
+        if race.ratio():
+            break
+    assert race.ratio() == pytest.approx(0.8, abs=0.08)
+
+
+@pytest.mark.core
+def test_one_short_predict_compiles_nothing(caplog):
+    model = guard(small_model())
+    assert_close(model.predict(X, verbose=0), model(X))
+    assert ids(model) == {"too-short"} and "compiling" not in caplog.text
+
+
+def test_a_long_fit_is_timed_and_matches_plain(clock):
+    clock[0].update({None: 4, ALL: 1, NO_PRODUCTS: 2})
+    model = train_both(
+        lambda: small_model(keras.layers.Dropout(0.2), optimizer="sgd"),
+        lambda model: model.fit(X, Y, batch_size=2, epochs=15, verbose=0, shuffle=False),
+        mode="auto",
+    )
+    assert "plan-chosen" in ids(model) and only_function(model).regions == 1
+
+
+def test_under_determinism_no_clock_decides(clock, determinism):
+    step, _ = loop(guard, steps=2)
+    assert not clock[1] and "fixed rule" in only_function(step).findings[0].detail
+    assert only_function(step).regions == 1
+
+
+def test_the_same_architecture_is_timed_once(clock):
+    clock[0].update({None: 4, ALL: 3, NO_PRODUCTS: 1})
+    loop(guard)
+    clock[1].clear()
+    step, _ = loop(guard)
+    assert set(clock[1]) == {None} and len(clock[1]) < 10
+    assert any(
+        "MatMul" in stage.op_types for stage in only_function(step).stages if not stage.in_xla
+    )
+
+
+@pytest.mark.core
+def test_a_cached_plan_is_pinned_from_the_first_step(clock, tmp_path):
+    clock[0].update({None: 4, ALL: 1, NO_PRODUCTS: 2})
+    loop(guard(cache_dir=tmp_path))
+    (entry,) = tmp_path.iterdir()
+    assert json.loads(entry.read_text())["version"] == 1
+    memory._in_process.clear()
+    clock[1].clear()
+    step, _ = loop(guard(cache_dir=tmp_path), steps=1)
+    assert not clock[1] and only_function(step).regions == 1 and only_function(step).verified
+
+
+def test_a_cached_failure_is_not_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "has_xla_kernel", lambda node, device: True)
+
+    def run():
+        guarded = guard(lambda x: tf.math.special.dawsn(tf.exp(x)), mode="xla", cache_dir=tmp_path)
+        guarded(X)
+        return ids(guarded)
+
+    assert run() == {"compile-error"}
+    memory._in_process.clear()
+    monkeypatch.delattr("keras_xla_guard._trial.compile_errors.explain")
+    assert run() == {"compile-error"}
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", '{"version": 99}', '{"version": 1, "plans": [7], "failed": []}', None]
+)
+def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
+    def run(folder):
+        guarded = guard(tf.exp, mode="xla", cache_dir=folder)
+        assert_close(guarded(X), np.exp(X))
+        assert only_function(guarded).regions == 1
+        return ids(guarded)
+
+    assert not run(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    if content is not None:
+        entry.write_text(content)
+    # A file in place of the folder cannot be written, whoever runs the tests.
+    assert run(entry if content is None else tmp_path) == {"cache-unusable"}
+    assert caplog.text.count("[cache-unusable]") == 1
+    assert not run(tmp_path)
