@@ -32,5 +32,5 @@ benchmark: $(VENV)/ready
 
 $(VENV)/ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile $(PINS_$(VERSIONS)) -e ".[test,lint,benchmark]"
+	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[test,lint,benchmark]"
 	touch $@

@@ -145,6 +145,13 @@ def test_a_branch_in_a_loop_that_tensorflow_runs():
     assert not ids(run_both(with_gradient(function), normal(3))) & RETREATS
 
 
+def test_loops_in_the_style_of_tensorflow_1():
+    def ctc(logits):
+        return tf.nn.ctc_loss([[1, 2]], logits, [2], [4], logits_time_major=False, blank_index=0)
+
+    assert not ids(run_both(with_gradient(ctc), normal(1, 4, 3), atol=1e-5)) & RETREATS
+
+
 def test_recurrent_layers_compile_whole():
     def build():
         recurrent = keras.layers.Bidirectional(keras.layers.GRU(3))

@@ -38,7 +38,9 @@ class Budget:
     def allows(self, spent: float | None) -> bool:
         """`spent` is what earlier plans have cost, or None for the first."""
         calls, is_measured = self._calls_left(), self.steps >= _STEPS_TO_MEASURE
-        self.is_known_to_be_short = calls is not None and (is_measured or calls < _STEPS_OF_A_LONG_LOOP)
+        self.is_known_to_be_short = calls is not None and (
+            is_measured or calls < _STEPS_OF_A_LONG_LOOP
+        )
         if not is_measured:
             return False
         if calls is None and spent is None:

@@ -20,6 +20,7 @@ try:
     from tensorflow.python.eager.polymorphic_function import concrete_function
     from tensorflow.python.framework import config, kernels, op_callbacks, op_def_registry
     from tensorflow.python.framework.func_graph import FuncGraph
+    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
     from tensorflow.python.ops import (
         control_flow_util,
         gradients_util,
@@ -67,6 +68,10 @@ def called_function(graph: Any, name: str) -> tuple[Any, Any] | None:
     """The graph and the attributes of a function that `graph` calls."""
     while graph is not None:
         function = graph._get_function(name)
+        if function is not None and not hasattr(function, "graph"):
+            # Made by TensorFlow 1's Defun, as in `tf.nn.ctc_loss`.
+            with graph.as_default():
+                return function_def_to_graph(function.definition), function.definition.attr
         if function is not None:
             return function.graph, function.cached_definition.attr
         graph = getattr(graph, "outer_graph", None) if graph.building_function else None
