@@ -33,6 +33,8 @@ class Prepared:
     obstacles: dict[Node, Obstacle]
     # The id of the finding for each node that is rewritten.
     repairs: dict[Node, str]
+    # The nodes that were added to compute sizes, and are not the user's.
+    added: frozenset[Node]
 
 
 def prepare(traced: Graph, target: Target) -> Prepared:
@@ -58,10 +60,12 @@ def prepare(traced: Graph, target: Target) -> Prepared:
                     add_bucket(inner, node, knowledge)
         inner.tidy()
         widen_repeats(inner, knowledge)
+    added = frozenset(node for node in graph.walk() if node.name != node.source.name)
     for inner in graph.graphs():
         for node in inner.args + inner.nodes:
             node.copied_from = None
-    return Prepared(graph, target, Devices(graph, target), Knowledge(graph), obstacles, repairs)
+    devices, knowledge = Devices(graph, target), Knowledge(graph)
+    return Prepared(graph, target, devices, knowledge, obstacles, repairs, added)
 
 
 def _choose_rewrite(

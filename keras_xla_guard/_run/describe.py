@@ -21,6 +21,7 @@ def describe(name: str, engine: Engine) -> FunctionReport:
         node
         for node, obstacle in engine.plan.outside.items()
         if node.op != "Const" and obstacle != BOOKKEEPING and not node.origin.is_keras_loop()
+        if node not in engine.prepared.added
     ]
     inside = [node for region in engine.regions for node in region.walk() if node.op != "Const"]
     tried = [engine.records[region].admission.approved for region in engine.regions.values()]
