@@ -102,6 +102,11 @@ def test_too_little_memory_to_verify_is_a_finding(monkeypatch):
     assert only_function(guarded).regions == 1 and not only_function(guarded).verified
 
 
+def overflow_of_a_product(x):
+    half = tf.cast(x, tf.float16)[:, None]
+    return tf.math.is_finite(tf.cast(tf.matmul(half, half, transpose_b=True), tf.float32))
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     "function, unusual",
@@ -109,6 +114,7 @@ def test_too_little_memory_to_verify_is_a_finding(monkeypatch):
         (lambda x: (tf.argmax(x), tf.argmin(x)), [1, np.nan, 3, -2]),
         (lambda x: tf.argmax(x), [np.nan, -np.inf, np.nan, -np.inf]),
         (lambda x: tf.cast(x, tf.uint8), [300, 255.5, 256, 1000]),
+        (overflow_of_a_product, [1, 2, 300, -400]),
     ],
 )
 def test_known_hazards_hold_on_a_later_batch(function, unusual):

@@ -6,6 +6,9 @@ import tensorflow as tf
 
 from keras_xla_guard._rewrite.registry import Op, Site, rule
 
+# The least number that rounds to infinity in float16.
+_FLOAT16_OVERFLOW = 65520.0
+
 
 def _takes_floats(site: Site) -> bool:
     return site.obstacle is None and site.node.inputs[0].dtype.is_floating
@@ -52,3 +55,15 @@ def resize_gradient_in_float32(op: Op, grad: tf.Tensor, image: tf.Tensor) -> tf.
 def keep_full_size(op: Op, gradients: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """The gradient of a growing array shrinks again, dropping only items that it is done with."""
     return gradients
+
+
+def _widens_float16(site: Site) -> bool:
+    is_half = site.node.inputs[0].dtype == tf.float16
+    return is_half and site.obstacle is None and site.node.dtypes[0] in (tf.float32, tf.float64)
+
+
+@rule("Cast", finding="", when=_widens_float16)
+def overflow_as_float16_does(op: Op, x: tf.Tensor) -> tf.Tensor:
+    """XLA may skip the rounding to float16, and so the overflow that loss scaling looks for."""
+    (wide,) = op.keep(x)
+    return tf.where(tf.abs(wide) >= _FLOAT16_OVERFLOW, wide * float("inf"), wide)
