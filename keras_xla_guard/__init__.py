@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from keras_xla_guard._entry.api import guard, report, unguard
     from keras_xla_guard._entry.callback import XlaGuard
+    from keras_xla_guard._entry.explain import explain
     from keras_xla_guard._entry.guarded_model import XlaGuardedModel
     from keras_xla_guard._entry.outside import outside_compilation
     from keras_xla_guard._report.report import StrictModeError
@@ -16,6 +17,7 @@ __all__ = [
     "StrictModeError",
     "XlaGuard",
     "XlaGuardedModel",
+    "explain",
     "guard",
     "outside_compilation",
     "report",
@@ -26,6 +28,7 @@ _MODULES = {
     "StrictModeError": "_report.report",
     "XlaGuard": "_entry.callback",
     "XlaGuardedModel": "_entry.guarded_model",
+    "explain": "_entry.explain",
     "guard": "_entry.api",
     "outside_compilation": "_entry.outside",
     "report": "_entry.api",

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import pathlib
+from collections.abc import Callable
 from typing import Any
 
 from keras_xla_guard._report import text
@@ -17,6 +20,9 @@ class Report:
     """A snapshot. Print it, or take `to_dict()`."""
 
     functions: tuple[FunctionReport, ...]
+    _write_ir: Callable[[pathlib.Path], pathlib.Path] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     @property
     def findings(self) -> list[Finding]:
@@ -28,6 +34,19 @@ class Report:
             "version": FORMAT_VERSION,
             "functions": [function.to_dict() for function in self.functions],
         }
+
+    def save_ir(self, folder: str | os.PathLike[str]) -> pathlib.Path:
+        """Write each region's HLO, optimized HLO and LLVM IR. Returns the path of their index."""
+        if self._write_ir is None:
+            raise ValueError(
+                "`save_ir` needs example inputs, which this report does not keep. Use "
+                "`keras_xla_guard.explain(model, x, y).save_ir(folder)`."
+            )
+        return self._write_ir(pathlib.Path(folder).expanduser())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What writes the IR holds tensors and functions of this process.
+        return Report, (self.functions,)
 
     def __str__(self) -> str:
         if not self.functions:

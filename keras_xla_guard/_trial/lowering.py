@@ -7,9 +7,11 @@ import tensorflow as tf
 from keras_xla_guard._build.by_value import by_value
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat.compiler_ir import function_ir
-from keras_xla_guard._diagnose import target
+from keras_xla_guard._diagnose import errors, target
 from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._graph.ir import Node
 from keras_xla_guard._trial.copies import read
+from keras_xla_guard._trial.verdicts import Failed
 
 
 def compiler_ir(region: Region, inputs: list[tf.Tensor], stage: str, device_type: str) -> str:
@@ -18,24 +20,58 @@ def compiler_ir(region: Region, inputs: list[tf.Tensor], stage: str, device_type
     `stage` is "hlo" or, for a device that is present, "optimized_hlo". Raises `ValueError` if the
     region does not lower.
     """
+    if stage != "hlo" and not tf.config.list_logical_devices(device_type):
+        raise ValueError(f'Without a {device_type}, the only stage is "hlo", not "{stage}".')
+    function, taken, platform = _form_for(region, inputs, device_type)
+    with region.compiling():
+        return function_ir(function.name, taken, stage, region.plan.colour.device, platform)
+
+
+def lowering_failure(region: Region, inputs: list[tf.Tensor]) -> Failed | None:
+    """None if the region lowers for its device, or if lowering cannot tell."""
+    device = region.plan.colour.device
+    try:
+        function, taken, platform = _form_for(region, inputs, target.device_type(device))
+    except ValueError:
+        return None
+    try:
+        with region.compiling():
+            function_ir(function.name, taken, "hlo", device, platform)
+        return None
+    except (ValueError, tf.errors.OpError) as error:
+        message = str(error).removeprefix("Failed getting HLO text: ").strip("'")
+    own = {node for node in region.plan.walk() if node.op != "Const"}
+    named = (function.nodes.get(name) for name in errors.named_nodes(message))
+    culprit = next((node.source for node in named if node and node.source in own), None)
+    # Passing variables by value changes the ops that use them, so the fault may lie with that.
+    if platform and (culprit is None or _uses_a_variable(culprit)):
+        return None
+    detail = f"XLA said: {errors.gist(message)}"
+    return Failed("compile-error", detail, culprit, is_general=errors.lacks_a_kernel(message))
+
+
+def _uses_a_variable(node: Node) -> bool:
+    return any(value.dtype == tf.resource for value in node.inputs)
+
+
+def _form_for(
+    region: Region, inputs: list[tf.Tensor], device_type: str
+) -> tuple[Function, list[tf.Tensor], str | None]:
+    """The function to lower, its inputs, and the platform to name if it is not the region's."""
     device, used = region.plan.colour.device, region.lowered.used
     taken = [inputs[index] for index in used]
     if target.device_type(device) == device_type and target.is_present(device):
-        with region.compiling():
-            return function_ir(region.xla.name, taken, stage, device)
-    if stage != "hlo" and not tf.config.list_logical_devices(device_type):
-        raise ValueError(f'Without a {device_type}, the only stage is "hlo", not "{stage}".')
+        return region.xla, taken, None
     dtypes = {}
     for place, index in enumerate(used):
         if index in region.variable_dtypes:
-            taken[place] = _content(inputs[index], region.variable_dtypes[index])
+            taken[place] = content_of(inputs[index], region.variable_dtypes[index])
             dtypes[place] = taken[place].dtype
     function = Function(by_value(region.lowered.graph, dtypes), "region", compiled=True)
-    with region.compiling():
-        return function_ir(function.name, taken, stage, device, platform=device_type)
+    return function, taken, device_type
 
 
-def _content(handle: tf.Tensor, dtype: tf.DType | None) -> tf.Tensor:
+def content_of(handle: tf.Tensor, dtype: tf.DType | None) -> tf.Tensor:
     if dtype is None:  # The region takes only the variable's shape.
         return tf.zeros(tf.raw_ops.VariableShape(input=handle))
     return read(handle, dtype)

@@ -1,0 +1,42 @@
+"""The private TensorFlow and Keras names that it takes to set up a call without making it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import tensorflow as tf
+
+
+def flat_inputs(function: Any, concrete: Any, arguments: tuple[Any, ...]) -> list[tf.Tensor]:
+    """The tensors that `concrete`, a trace of `function`, would get, and those it captures."""
+    types = importlib.import_module(
+        "tensorflow.python.eager.polymorphic_function.function_type_utils"
+    )
+    given = types.bind_function_inputs(
+        arguments, {}, function._function_type, function._default_values
+    )
+    bound = types.canonicalize_function_inputs(given.args, given.kwargs, concrete.function_type)
+    return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
+
+
+def build_as_keras_does(model: Any, batch: Any) -> None:
+    """Under a strategy, Keras makes a model's variables before it traces a step."""
+    build = getattr(model, "_maybe_symbolic_build", None)
+    if build is not None:
+        build(data_batch=batch)
+
+
+def serialized_functions(name: str) -> list[bytes]:
+    """A registered function and all that it calls, each after those that it calls."""
+    runtime = importlib.import_module("tensorflow.python.eager.context").context()
+    definition = runtime.get_function_def(name)
+    attrs = [attr for node in definition.node_def for attr in node.attr.values()]
+    called = [each.name for attr in attrs for each in (attr.func, *attr.list.func) if each.name]
+    inner = [text for each in dict.fromkeys(called) for text in serialized_functions(each)]
+    return [*inner, definition.SerializeToString()]

@@ -1,0 +1,127 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._entry import functions, models
+from keras_xla_guard._explain import steps
+from keras_xla_guard._explain.devices import parse_device
+from keras_xla_guard._explain.dry_run import dry_run, without_a_plan
+from keras_xla_guard._options import Options, parse_options
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.report import Report
+
+_TRACING = ("input_signature", "reduce_retracing", "autograph")
+
+
+def explain(
+    target: Any,
+    /,
+    *example_inputs: Any,
+    device: str | None = None,
+    step: str | None = None,
+    **options: Any,
+) -> Report:
+    """What XLA would make of a step, from a dry run: no weight, seed or iterator moves.
+
+    ```python
+    print(explain(model, x))                  # the prediction step
+    print(explain(model, x, y))               # the training step
+    explain(model, x, y, device="GPU").save_html("report.html")
+    ```
+
+    Args:
+        target: A Keras model, a function, a `tf.function` or a function of a loaded SavedModel.
+        *example_inputs: For a model, one batch: `x`, or `x, y`, or `x, y, sample_weight`. For a
+            function, its arguments.
+        device: `"CPU"` or `"GPU"`. This machine need not have it.
+        step: `"train"`, `"test"` or `"predict"`, where the inputs do not say which is meant.
+        **options: As for `guard`. Those of a guarded target are the defaults. The plan is
+            always that of `mode="xla"`.
+    """
+    tracing = {name: options.pop(name) for name in _TRACING if name in options}
+    parsed, device = _options_for(target, options), parse_device(device)
+    if not tf.executing_eagerly():
+        raise RuntimeError("`explain` cannot be called inside a `tf.function`.")
+    if models.is_model(target):
+        if tracing:
+            raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
+        return _explain_model(target, example_inputs, step, device, parsed)
+    _check_function(target, step)
+    name = getattr(target, "__name__", None) or type(target).__name__
+    is_loaded = name == "restored_function_body" or hasattr(target, "structured_input_signature")
+    name = "loaded function" if is_loaded else name
+    reason = unsupported_situation()
+    if reason:
+        return without_a_plan(name, Finding("not-applicable", detail=reason))
+    with _keeping_python_seeds(target):
+        return dry_run(name, steps.trace_function(target, example_inputs, tracing), device, parsed)
+
+
+def _options_for(target: Any, given: dict[str, Any]) -> Options:
+    parsed = parse_options(given)
+    state = functions.supervisor_of(target) or models.guard_of(target)
+    changes = {name: getattr(parsed, name) for name in given}
+    return dataclasses.replace(state.options if state else parsed, **{**changes, "mode": "xla"})
+
+
+def _explain_model(
+    model: Any, examples: tuple[Any, ...], step: str | None, device: str | None, options: Options
+) -> Report:
+    if not 1 <= len(examples) <= 3:
+        raise TypeError(
+            "`explain` needs one example batch for a model: `explain(model, x)` for prediction, "
+            f"or `explain(model, x, y)` for training. Received {len(examples)} inputs."
+        )
+    if step is None:
+        step = "predict" if len(examples) == 1 else "train"
+    if step not in models.STEPS:
+        raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
+    if step != "predict" and not model.compiled:
+        raise ValueError(
+            f"The model is not compiled, so it has no {step} step. Call `model.compile(...)` "
+            "first, or pass `x` alone to explain prediction. Several inputs go in one list: "
+            "`explain(model, [a, b])`."
+        )
+    reason = unsupported_situation(model)
+    if reason:
+        return without_a_plan(step, Finding("not-applicable", detail=reason))
+    with _keeping_python_seeds(model):
+        traced = steps.trace_model(model, step, examples)
+        return dry_run(step, traced, device, options, keras_internals.layer_names(model))
+
+
+def _check_function(target: Any, step: str | None) -> None:
+    if hasattr(target, "signatures") and not callable(target):
+        raise TypeError(
+            "This SavedModel cannot be called. Explain one of its functions, as in "
+            "`explain(loaded.serve, x)` or `explain(loaded.signatures['serving_default'], x)`."
+        )
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"`explain` takes a Keras model or a function. Received: {target!r}")
+    if step is not None:
+        raise TypeError("`step` is an option for models, not for functions.")
+
+
+@contextlib.contextmanager
+def _keeping_python_seeds(target: Any) -> Iterator[None]:
+    """Tracing runs the user's Python code, which may draw numbers."""
+    # What building draws stays drawn, or the next model would start from the same weights.
+    was_built = getattr(target, "built", True)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        if was_built:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
