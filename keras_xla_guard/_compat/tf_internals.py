@@ -144,6 +144,16 @@ def device_scope() -> str:
     return context.context().device_name
 
 
+def is_chief() -> bool:
+    """True except on the other workers of a cluster. Keras steps run outside a strategy's scope."""
+    runtime = None if MISSING else context.context()
+    leader = getattr(runtime, "_collective_leader", None)
+    own = getattr(runtime, "_collective_ops_server_def", None)
+    if not leader or own is None:
+        return True
+    return leader == f"/job:{own.job_name}/replica:0/task:{own.task_index}"
+
+
 def seed_epoch() -> object:
     """An object that `tf.random.set_seed` replaces, just as it rewinds every plain stream."""
     return getattr(context.context(), "_rng", None)

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._trace.strategies import strategies_of
 
 _STRATEGIES = {
     "_DefaultDistributionStrategy",
@@ -33,9 +34,10 @@ def unsupported_situation(model: Any = None, traced: Any = None) -> str:
     strategies = [getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()]
     if traced is not None:
         strategies += [getattr(v, "distribute_strategy", None) for v in traced.variables]
-    for strategy in filter(None, strategies):
-        if not _STRATEGIES.intersection(each.__name__ for each in type(strategy).__mro__):
-            is_tpu = "TPU" in type(strategy).__name__
-            name = type(strategy).__name__
+    kinds = [type(strategy) for strategy in strategies if strategy is not None]
+    for kind in (*kinds, *(() if traced is None else strategies_of(traced))):
+        if not _STRATEGIES.intersection(each.__name__ for each in kind.__mro__):
+            name = kind.__name__
+            is_tpu = "TPU" in name
             return "A TPU always runs XLA." if is_tpu else f"The guard does not handle {name}."
     return "A TPU always runs XLA." if "TPU" in tf_internals.device_scope() else ""

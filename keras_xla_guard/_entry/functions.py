@@ -16,7 +16,7 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.report import StrictModeError
 from keras_xla_guard._run import user_errors
 from keras_xla_guard._run.supervisor import Supervisor
-from keras_xla_guard._trace import layers, markers
+from keras_xla_guard._trace import layers, markers, strategies
 
 _SUPERVISOR = "_xla_guard_supervisor"
 
@@ -99,6 +99,7 @@ def _inside_another_function(supervisor: Supervisor) -> Iterator[None]:
     if is_taken_care_of or supervisor.options.is_off:
         yield
         return
+    strategies.note_strategy(tf.compat.v1.get_default_graph())
     runner_for = functools.partial(supervisor.runner_for, only_marked=True)
     tf_internals.on_enclosing_trace(functools.partial(_redirect, runner_for))
     with tf.name_scope(markers.INSIDE):

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._compat import keras_internals, tf_internals
 from keras_xla_guard._report import log, text
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
+
+# Warnings that may befall one worker alone, so that the chief cannot tell of it.
+_LOCAL = frozenset(
+    "wrong-result region-plain guard-fault not-verified shape-limit cache-unusable".split()
+)
 
 
 class Journal:
@@ -15,11 +20,19 @@ class Journal:
         self._has_announced = self._has_summed_up = False
 
     def announce(self) -> None:
-        if self._verbose and not self._has_announced:
+        if self._verbose and not self._has_announced and tf_internals.is_chief():
             self._has_announced = True
             _emit(f"{text.PREFIX}compiling {text.step_name(self._name)} with XLA...")
 
     def update(self, report: FunctionReport) -> None:
+        if tf_internals.is_chief():
+            self._tell_all(report)
+        else:
+            news = [f for f in report.findings if f.id in _LOCAL and f not in self._told]
+            self._told.update(news)
+            self._warn(news)
+
+    def _tell_all(self, report: FunctionReport) -> None:
         too_short = Finding("too-short")
         if too_short in report.findings and too_short not in self._told:
             self._told.add(too_short)
@@ -28,7 +41,6 @@ class Journal:
                 _emit(text.summary(report, [too_short]))
         news = [finding for finding in report.findings if finding not in self._told]
         self._told.update(news)
-        warnings = [finding for finding in news if finding.kind.is_warning]
         others = [finding for finding in news if not finding.kind.is_warning]
         in_brief = others if self._verbose == 1 else []
         if self._verbose and not self._has_summed_up and (report.stages or others):
@@ -38,7 +50,10 @@ class Journal:
             _emit(f"{text.PREFIX}in {text.step_name(self._name)}:{text.in_brief(in_brief)}")
         for alike in text.grouped(others if self._verbose == 2 else []):
             _emit(text.PREFIX + text.in_full(self._name, alike))
-        for alike in text.grouped(warnings):
+        self._warn(news)
+
+    def _warn(self, findings: list[Finding]) -> None:
+        for alike in text.grouped([finding for finding in findings if finding.kind.is_warning]):
             _emit(text.PREFIX + text.in_full(self._name, alike), is_warning=True)
 
 

@@ -33,7 +33,9 @@ class TooLargeError(Exception):
 
 def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
     shapes = [_shape(tensor) for tensor in traced.inputs]
-    graph = _Importer(most_ops).function(traced, shapes, Origin(), compiled=False)
+    # A replica is traced on a thread whose stack lacks the user's call. The last op never is.
+    root = Origin(forward=next(reversed(traced.get_operations()), None))
+    graph = _Importer(most_ops).function(traced, shapes, root, compiled=False)
     for inner in graph.graphs():
         bypass_no_ops(inner)
     prune_branches(graph)

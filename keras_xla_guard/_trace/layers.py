@@ -14,6 +14,7 @@ import keras
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.origin import LayerRef
+from keras_xla_guard._trace.strategies import note_strategy
 
 Layers = tuple[LayerRef, ...]
 
@@ -39,6 +40,7 @@ def _note_scope(
     op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
 ) -> Any:
     if graph is not None and op_name:
+        note_strategy(graph)
         name = op_name.decode() if isinstance(op_name, bytes) else op_name
         scopes, scope = _scopes.setdefault(graph, {}), name.rpartition("/")[0]
         if scope not in scopes:

@@ -1,0 +1,23 @@
+"""Notes, while a function is traced, which `tf.distribute` strategies it enters."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+# By the time that a trace runs, the scope of `strategy.run` has been left.
+_entered: weakref.WeakKeyDictionary[Any, set[type]] = weakref.WeakKeyDictionary()
+
+
+def note_strategy(graph: Any) -> None:
+    if tf.distribute.has_strategy():
+        kind = type(tf.distribute.get_strategy())
+        while getattr(graph, "outer_graph", None) is not None:
+            _entered.setdefault(graph, set()).add(kind)
+            graph = graph.outer_graph
+
+
+def strategies_of(graph: Any) -> set[type]:
+    return _entered.get(graph, set())
