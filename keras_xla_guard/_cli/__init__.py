@@ -1,0 +1,1 @@
+"""The `keras-xla-guard` command. TensorFlow is imported only once it is needed."""

@@ -1,0 +1,190 @@
+"""What each cause of an XLA error means, and what the guard does about it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from keras_xla_guard._diagnose.errors import Failure
+from keras_xla_guard._report.catalogue import KINDS
+
+
+@dataclasses.dataclass(frozen=True)
+class Cause:
+    what: str
+    # What the user can do without the guard.
+    by_hand: str
+    # What the guard does, to follow "The guard". Empty if it is no help.
+    remedy: str = ""
+    # The ids that the guard's report may then show.
+    findings: tuple[str, ...] = ()
+
+
+_OUTSIDE = "runs that op outside XLA, and compiles the rest."
+_REWRITES = "rewrites the op for XLA where it can, or else runs it outside."
+_NO_XLA = "Compile with jit_compile=False, which turns XLA off for the whole step."
+
+CAUSES = {
+    "not-constant": Cause(
+        "XLA needs a size or axis of {op} at compile time, and here it is known only at run time.",
+        "Make that size a Python number, or take it from a fixed shape.",
+        "computes the value first and compiles for each one that recurs, or runs the op outside.",
+        ("data-dependent-constant", "op-rewritten", "compile-error"),
+    ),
+    "nondeterministic": Cause(
+        "Op determinism is on, and XLA has no deterministic form of {op}.",
+        "Do without enable_op_determinism, or compile with jit_compile=False.",
+        "replaces the max-pooling gradient with an exact, deterministic form, and runs any other "
+        "such op outside XLA.",
+        ("pooling-rewritten", "nondeterministic-op"),
+    ),
+    "unbounded-loop": Cause(
+        "The gradient of a loop keeps each iteration's values in a list. XLA needs that list's "
+        "size, and the loop states no bound. tf.vectorized_map can make such a loop for you.",
+        "Pass maximum_iterations to the loop, or give the inputs a fixed shape.",
+        "works out the bound, or else lets TensorFlow run the loop.",
+        ("loop-bounded", "control-flow"),
+    ),
+    "empty-list": Cause(
+        "A loop uses a TensorArray of size 0: one that is meant to grow, or that of a tf.map_fn "
+        "over an empty batch. In XLA an array cannot grow, and an empty one cannot be indexed.",
+        "Give the TensorArray its full size at the start, and keep empty batches out of the loop.",
+        "sizes the array ahead where it can, and otherwise runs that loop or shape without XLA.",
+        ("loop-bounded", "tensor-list", "shape-plain"),
+    ),
+    "list-shape": Cause(
+        "XLA needs a TensorArray to have a fixed size, and all its elements to have one shape.",
+        "Pad the elements to one shape, or collect them in a Python list.",
+        "keeps that array outside XLA, and compiles the rest.",
+        ("tensor-list", "compile-error"),
+    ),
+    "list-boundary": Cause(
+        "A TensorArray, or the values that a loop saves for its gradient, would have to enter or "
+        "leave the compiled function. Usually the GradientTape is outside it.",
+        "Move the GradientTape inside the compiled function, and stack arrays before returning.",
+        "keeps such lists out of XLA's inputs and results, and compiles the rest.",
+        ("tensor-list", "control-flow"),
+    ),
+    "string": Cause(
+        "XLA has no strings, and the step takes or makes some.",
+        "Turn the strings into numbers in your tf.data pipeline.",
+        "runs the string ops outside XLA, and compiles the rest.",
+        ("string-op", "lookup-table"),
+    ),
+    "variable-shape": Cause(
+        "The step changes a variable's shape, and XLA fixes the shape of every variable.",
+        "Give the variable its largest shape, and track how much of it is used.",
+        "uses that variable outside XLA, and compiles the rest.",
+        ("variable-shape",),
+    ),
+    "branch-shapes": Cause(
+        "The branches of a cond return different shapes, and XLA needs them to be the same.",
+        "Return the same shape from both branches, for example with tf.broadcast_to.",
+        "lets TensorFlow run the cond, and compiles the work inside it.",
+        ("control-flow", "compile-error"),
+    ),
+    "loop-shapes": Cause(
+        "A loop variable changes shape from one iteration to the next, which XLA does not allow.",
+        "Start it at its largest shape, and write into it.",
+        "lets TensorFlow run the loop, and compiles the work inside it.",
+        ("control-flow", "compile-error"),
+    ),
+    "no-gradient": Cause(
+        "When it traces for XLA, TensorFlow uses {op}, which has no gradient. This happens in "
+        "the second derivative of a slice, such as x[:, 0].",
+        "Take the columns with tf.split, tf.unstack or tf.gather.",
+        "traces the step as plain TensorFlow, where that op is not used, and then compiles it.",
+    ),
+    "mixed-precision": Cause(
+        "XLA got two float types in {op}. Under mixed precision, a gradient such as that of a "
+        "bilinear resize can come out in another type than TensorFlow declares.",
+        'Give the layer that follows that op dtype="float32".',
+        "gives the resize gradient its declared type, and runs any op that still fails outside.",
+    ),
+    "dynamic-size": Cause(
+        "A size depends on the data, as after tf.boolean_mask, tf.where(condition), tf.unique or "
+        "tf.dynamic_partition. XLA knows only its upper bound, and {op} cannot work with that.",
+        "Keep the full size, and mask with keras.ops.where.",
+        "pads that value to a fixed size, or runs the op that makes it outside XLA.",
+        ("mask-padded", "dynamic-size"),
+    ),
+    "other-device": Cause(
+        "The step uses a variable or table on another device, which XLA cannot reach.",
+        "Create it on the device that trains. An int32 variable lives on the CPU; use int64.",
+        _OUTSIDE,
+        ("other-device",),
+    ),
+    "dtype": Cause(
+        "XLA does not support {op} for this type.",
+        "Cast to a type such as float32 around the op.",
+        _OUTSIDE,
+        ("no-kernel", "compile-error"),
+    ),
+    "shapes": Cause(
+        "Shapes do not fit in {op}. If the step also fails with jit_compile=False, that is a "
+        "mistake in the model or the data, and XLA is not the cause. If not, XLA has lost track of "
+        "a size that depends on the data, as after tf.boolean_mask or tf.dynamic_partition.",
+        "Run once with jit_compile=False to tell which. For a size that depends on the data, keep "
+        "the full size and mask with keras.ops.where.",
+        "handles a size that depends on the data, and says so if the mistake is the model's.",
+        ("dynamic-size", "mask-padded"),
+    ),
+    "libdevice": Cause(
+        "XLA cannot find libdevice, a part of the CUDA toolkit. The model is not at fault.",
+        "Run pip install 'tensorflow[and-cuda]', or set XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER, "
+        "where FOLDER holds nvvm/libdevice.",
+    ),
+    "memory": Cause(
+        "The device ran out of memory in a compiled step.",
+        "Use a smaller batch, or compile with jit_compile=False.",
+    ),
+    "compile-error": Cause(
+        "XLA failed on this step, and the message is not one that this command knows.",
+        "Run once with jit_compile=False. If that fails too, XLA is not the cause.",
+        "looks for the op that fails to compile, and runs it outside XLA.",
+        ("compile-error",),
+    ),
+    "switched-off": Cause(
+        "Keras turned XLA off for the whole model, because of one layer, op determinism or "
+        "several replicas.",
+        "Move lookup, text and augmentation layers into your tf.data pipeline.",
+        "compiles all that it can, and names the layers that stay outside.",
+    ),
+}
+
+# A log has only the op's type, so this follows the diagnosis by name. The first match wins.
+_FINDINGS_BY_OP = {
+    "python-callback": ("PyFunc", "Write the function with keras.ops, or call it in tf.data."),
+    "input-pipeline": ("Iterator|Dataset|OptionalHasValue", "Fetch the batch outside the step."),
+    "collective": ("^Collective|^Nccl", "Compile only the part that computes the gradients."),
+    "lookup-table": ("Table", "Move the lookup into your tf.data pipeline."),
+    "side-effect": (
+        "^Print|^StringFormat|Summary|^Write|^Save|^Timestamp|^Debug",
+        "Remove the tf.print, summary or debugging call, or move it out of the step.",
+    ),
+    "string-op": ("String|Regex|^Unicode|^Substr|^ReduceJoin", "Process text in tf.data."),
+    "dynamic-size": (
+        r"^(Where|Unique\w*|DynamicPartition|ListDiff|NonMaxSuppressionV[235])$",
+        "Keep the full size, and mask with keras.ops.where.",
+    ),
+    "random-sampler": ("Random(?!GammaGrad)|Sampler|SampleDistorted", "Draw outside the step."),
+}
+_REWRITTEN = re.compile(
+    r"(Sparse)?Segment(Sum|Mean|Max|Min|Prod|SqrtN)|SparseTensorDense|MaxPool(Grad)?WithArgmax"
+    r"|ImageProjectiveTransformV|Resize(Bicubic|NearestNeighborGrad)|(Dense)?Bincount"
+)
+
+
+def cause_of(failure: Failure) -> Cause:
+    if failure.cause != "no-kernel":
+        return CAUSES[failure.cause]
+    for finding, (pattern, by_hand) in _FINDINGS_BY_OP.items():
+        if re.search(pattern, failure.op):
+            # These two findings tell of ops that compile wrongly, and this one did not compile.
+            kind = "no-kernel" if finding in ("random-sampler", "dynamic-size") else finding
+            return Cause(KINDS[kind].cause, by_hand, _OUTSIDE, (finding,))
+    if failure.is_dtype:
+        return CAUSES["dtype"]
+    if _REWRITTEN.match(failure.op):
+        return Cause(KINDS["no-kernel"].cause, _NO_XLA, _REWRITES, ("op-rewritten", "no-kernel"))
+    return Cause(KINDS["no-kernel"].cause, _NO_XLA, _OUTSIDE, ("no-kernel",))

@@ -1,0 +1,44 @@
+"""Takes out of a log what terminals, web pages and editors put in. Every repetition is bounded."""
+
+from __future__ import annotations
+
+import html
+import re
+
+# As in a notebook's JSON, or the `repr` of an error.
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|[nrt])")
+# The escape character itself is often lost or spelled out.
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\^\[\[[0-9;]{0,40}[mK]|\[[0-9;]{1,40}m")
+_LINE_TAG = re.compile(r"<(?:br|/p|/div|/tr|/li)\s?/?>", re.IGNORECASE)
+_TAG = re.compile(r"</?[A-Za-z][^<>]{0,500}>")
+_ENTITY = re.compile(r"&(?:amp;){0,2}(#?\w{1,10};)")
+# Quotation in mail and Markdown, and the time stamps of CI services and containers.
+_MARGIN = re.compile(
+    r"\n(?:(?:> ?){1,5}|\[?\d{4}-\d\d-\d\dT[\d:.]{8,20}Z\]? |\d{1,7}\.\ds[ \t]\d{1,9}[ \t])"
+)
+_NUMBER = re.compile(r"(\n[ \t]{0,12}(\d{1,9})(?: {0,2}[|:\u2502\u2192]|[.)]?(?=\s)))")
+
+
+def clean(text: str) -> str:
+    text = _ESCAPE.sub(_unescape, text)
+    text = _COLOUR.sub("", text)
+    text = _TAG.sub("", _LINE_TAG.sub("\n", text))
+    text = _ENTITY.sub(lambda match: html.unescape(f"&{match[1]}"), text)
+    text = "\n" + text.replace("\r\n", "\n").replace("\r", "\n")
+    return _without_line_numbers(_MARGIN.sub("\n", text))
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1] or match[2]
+    return chr(int(code, 16)) if code else " "
+
+
+def _without_line_numbers(text: str) -> str:
+    """Only numbers that count up: a line that was broken in mid-word may start with a digit too."""
+    parts = _NUMBER.split(text)
+    numbers = [int(number) for number in parts[2::3]]
+    kept = parts[:1]
+    for n, number in enumerate(numbers):
+        counts_up = number - 1 in numbers[max(0, n - 2) : n] or number + 1 in numbers[n + 1 : n + 3]
+        kept += ["\n" if counts_up else parts[3 * n + 1], parts[3 * n + 3]]
+    return "".join(kept)

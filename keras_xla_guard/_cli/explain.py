@@ -1,0 +1,102 @@
+"""Say what XLA makes of a saved model: every obstacle, and where each op would run."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from keras_xla_guard._cli import model_files, shapes
+from keras_xla_guard._cli.refusal import Refusal, reason
+from keras_xla_guard._report.report import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a .keras file, an .h5 file or a SavedModel folder")
+    add(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="[NAME=]SIZES[:DTYPE]",
+        help="an input's shape with its batch size, such as 8,224,224,3; once for each input",
+    )
+    add("--signature", metavar="NAME", help="of a SavedModel; default: serving_default")
+    add("--device", type=str.upper, choices=("CPU", "GPU"), help="GPU works without one")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--html", metavar="FILE", help="also save the report as one HTML page")
+    add("--ir", metavar="FOLDER", help="also save each region's HLO and LLVM IR")
+    add("--strict", action="store_true", help="exit with 1 if anything stays outside XLA")
+    add(
+        "--no-safe-mode",
+        action="store_true",
+        help="let Keras run Python code that is stored in the file; only for files you trust",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # What can be refused without TensorFlow is refused before the wait for it.
+    given = [shapes.parse(text) for text in arguments.shape]
+    kind = model_files.kind_of(arguments.model)
+    if arguments.signature and kind != model_files.SAVED_MODEL:
+        raise Refusal(f"--signature is for a SavedModel, and {arguments.model} is a Keras model.")
+    _start_tensorflow()
+    with contextlib.redirect_stdout(sys.stderr), _redirected(1, to=2):
+        report = _explain(arguments, kind, given)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    return int(arguments.strict and _leaves_something_outside(report))
+
+
+def _explain(arguments: argparse.Namespace, kind: str, given: list[shapes.Given]) -> Report:
+    from keras_xla_guard import explain
+    from keras_xla_guard._cli import examples, loading
+
+    loaded = loading.load(arguments.model, kind, arguments.signature, not arguments.no_safe_mode)
+    if not loaded.inputs and not given and kind != model_files.SAVED_MODEL:
+        raise Refusal(
+            f"{arguments.model} does not say what inputs it takes. Give each, as in --shape 8,32"
+        )
+    inputs = examples.make(loaded.inputs, given)
+    try:
+        report = explain(loaded.target, *loaded.arguments(inputs), device=arguments.device)
+    except Exception as error:
+        used = " and ".join(str(tuple(each.shape)) for each in inputs)
+        raise Refusal(
+            f"{arguments.model} does not run on made-up inputs of shape {used}: {reason(error)}"
+        ) from None
+    for path, save in ((arguments.html, Report.save_html), (arguments.ir, Report.save_ir)):
+        try:
+            if path is not None:
+                save(report, path)
+        except OSError as error:
+            raise Refusal(f"cannot write {path}: {error.strerror or error}.") from None
+    return report
+
+
+def _leaves_something_outside(report: Report) -> bool:
+    return any(finding.kind.outcome in ("outside", "plain") for finding in report.findings)
+
+
+def _start_tensorflow() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # Some of TensorFlow's start-up messages ignore the log level.
+    with open(os.devnull, "wb") as nowhere, _redirected(2, to=nowhere.fileno()):
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+
+
+@contextlib.contextmanager
+def _redirected(descriptor: int, to: int) -> Iterator[None]:
+    """Also for what C++ writes, such as a model's `tf.print`."""
+    before = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(before, descriptor)
+        os.close(before)

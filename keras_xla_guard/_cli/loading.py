@@ -1,0 +1,141 @@
+"""Loads a saved model, and reads what inputs it takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_guard._cli import model_files
+from keras_xla_guard._cli.examples import Input
+from keras_xla_guard._cli.refusal import Refusal, reason
+
+_UNKNOWN = re.compile(
+    r"(?:Could not locate (?:class|function)|Unknown \w+(?: \w+)?:|Could not deserialize class) "
+    r"'([^']{1,100})'"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    target: Any
+    # Empty if the file does not say.
+    inputs: list[Input]
+    # From one tensor for each input to the target's arguments.
+    arguments: Callable[[list[Any]], list[Any]]
+
+
+def load(path: str, kind: str, signature: str | None, safe_mode: bool) -> Loaded:
+    try:
+        if kind == model_files.SAVED_MODEL:
+            return _saved_model(path, signature)
+        if kind == model_files.HDF5:
+            _check_hdf5(path, safe_mode)
+        # Losses and metrics play no part in predicting, so custom ones need not be known.
+        return _keras_model(keras.saving.load_model(path, compile=False, safe_mode=safe_mode))
+    except Refusal:
+        raise
+    except Exception as error:
+        raise _refusal(path, error) from None
+
+
+def _refusal(path: str, error: Exception) -> Refusal:
+    unknown = _UNKNOWN.findall(str(error))
+    if unknown:
+        return Refusal(
+            f"{path} uses {unknown[-1]}, a custom layer or object whose code is not in the file. "
+            "Load the model in Python, and pass it to keras_xla_guard.explain."
+        )
+    if "safe_mode" in str(error) or "enable_unsafe_deserialization" in str(error):
+        return _holds_code(path)
+    return Refusal(f"{path} is damaged, or cannot be loaded by this version: {reason(error)}")
+
+
+def _holds_code(path: str) -> Refusal:
+    return Refusal(
+        f"{path} holds Python code, such as a Lambda layer, which safe mode does not load. "
+        "If you trust the file, add --no-safe-mode."
+    )
+
+
+def _check_hdf5(path: str, safe_mode: bool) -> None:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        config = file.attrs.get("model_config")
+    if config is None:
+        raise Refusal(f"{path} holds no model, at most its weights. Save one with model.save.")
+
+    def check(entry: dict[str, Any]) -> dict[str, Any]:
+        if entry.get("class_name") in ("Lambda", "__lambda__"):
+            raise _holds_code(path)
+        return entry
+
+    # Older releases of Keras ignore safe mode for this format.
+    if safe_mode:
+        json.loads(config, object_hook=check)
+
+
+def _keras_model(model: Any) -> Loaded:
+    structure = _symbolic_inputs(model)
+    if structure is None:
+        return Loaded(model, [], lambda values: [values[0] if len(values) == 1 else values])
+    inputs = [
+        Input(
+            each.name,
+            tuple(each.shape),
+            tf.as_dtype(each.dtype),
+            is_sparse=each.sparse,
+            is_ragged=getattr(each, "ragged", False),
+        )
+        for each in tf.nest.flatten(structure)
+    ]
+    return Loaded(model, inputs, lambda values: [tf.nest.pack_sequence_as(structure, values)])
+
+
+def _symbolic_inputs(model: Any) -> Any:
+    inputs = getattr(model, "inputs", None)
+    if inputs:
+        # `input` has the structure, which may be a dict. A Sequential may lack it.
+        return getattr(model, "input", inputs[0] if len(inputs) == 1 else inputs)
+    shape = (model.get_build_config() or {}).get("input_shape")
+    return _from_shapes(shape, "input") if shape else None
+
+
+def _from_shapes(shape: Any, name: str) -> Any:
+    """A subclassed model keeps only the shapes that it was built with."""
+    if isinstance(shape, dict):
+        return {key: _from_shapes(each, key) for key, each in shape.items()}
+    if any(isinstance(each, list | tuple | dict) for each in shape):
+        return [_from_shapes(each, f"{name}_{n}") for n, each in enumerate(shape)]
+    return keras.KerasTensor(tuple(shape), name=name)
+
+
+def _saved_model(path: str, name: str | None) -> Loaded:
+    saved = tf.saved_model.load(path)
+    names = sorted(saved.signatures)
+    if not names:
+        raise Refusal(
+            f"{path} has no signature. Load it in Python, and pass one of its functions to "
+            "keras_xla_guard.explain."
+        )
+    name = name or (names[0] if len(names) == 1 else "serving_default")
+    if name not in names:
+        raise Refusal(f"{path} has no {name}. Choose a --signature from: {', '.join(names)}.")
+    specs = dict(sorted(saved.signatures[name].structured_input_signature[1].items()))
+
+    # It refers to `saved`, without which the variables would be freed.
+    def call(*values: Any) -> Any:
+        return saved.signatures[name](**dict(zip(specs, values, strict=True)))
+
+    call.__name__ = call.__qualname__ = name
+    inputs = [
+        Input(key, None if spec.shape.rank is None else tuple(spec.shape), spec.dtype)
+        for key, spec in specs.items()
+    ]
+    return Loaded(call, inputs, list)
