@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._report import text
+from keras_xla_guard._report import html, text
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 
@@ -34,6 +34,15 @@ class Report:
             "version": FORMAT_VERSION,
             "functions": [function.to_dict() for function in self.functions],
         }
+
+    def save_html(self, path: str | os.PathLike[str]) -> pathlib.Path:
+        """Write the report as one page that needs no network. Returns its path."""
+        file = pathlib.Path(path).expanduser()
+        file.write_text(html.page(self.functions), encoding="utf-8")
+        return file
+
+    def _repr_html_(self) -> str:
+        return html.fragment(self.functions)
 
     def save_ir(self, folder: str | os.PathLike[str]) -> pathlib.Path:
         """Write each region's HLO, optimized HLO and LLVM IR. Returns the path of their index."""
