@@ -21,7 +21,7 @@ def flat_inputs(function: Any, concrete: Any, arguments: tuple[Any, ...]) -> lis
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
-    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    held: Any = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
     return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
 
 

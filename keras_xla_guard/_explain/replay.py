@@ -43,7 +43,7 @@ def main() -> None:
 def _compile(job: Job) -> Result:
     tf_internals.set_deterministic(job.deterministic)
     tf.config.experimental.enable_tensor_float_32_execution(job.uses_tf32)
-    texts = {}
+    texts: dict[str, str] = {}
     try:
         with tf.device(job.device_type):
             device, inputs = tf.identity(0.0).device, [_tensor(each) for each in job.inputs]
@@ -73,7 +73,7 @@ def _tensor(given: Input) -> tf.Tensor:
 
 
 def _take_llvm_files() -> dict[str, str]:
-    texts = {}
+    texts: dict[str, str] = {}
     for path in sorted(pathlib.Path(DUMP).glob("*.ll")):
         # XLA puts the module's name in front, and may have taken the rest from a layer's name.
         name = re.sub(r"^module_\d+\.[^.]*\.(\d+\.)?", "", path.name)
