@@ -46,6 +46,7 @@ CHECKED = {
     "division": lambda x: 3 // (x - 7),
     "index": lambda x: TABLE[x[1]],
     "slice": lambda x: tf.slice(TABLE, x[1:], [1]),
+    "lengths": lambda x: tf.reverse_sequence(tf.stack([TABLE] * 2), x, 1, 0),
     "loop": in_a_loop,
     "condition": in_a_loops_condition,
     "branch": lambda x: tf.cond(x[1] > 5, lambda: tf.gather(TABLE, x), lambda: TABLE[:2]),

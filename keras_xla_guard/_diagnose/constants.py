@@ -24,6 +24,7 @@ _CONSTANT_INPUTS = frozenset(
 )
 _BY_OP = {
     "Range": ("start", "limit", "delta"),
+    "ListDiff": ("x", "y"),
     "InvertPermutation": ("x",),
     "Reverse": ("dims",),
     "DynamicStitch": ("indices",),

@@ -10,6 +10,7 @@ from keras_xla_guard._diagnose import hazards, kernels
 from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
 from keras_xla_guard._graph.ir import BRANCHES, PYTHON_CALLS, Graph, Node
+from keras_xla_guard._graph.knowledge import Knowledge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +26,17 @@ class Obstacle:
 BOOKKEEPING = Obstacle("", "bookkeeping")
 
 
-def diagnose(graph: Graph, target: Target, devices: Devices) -> dict[Node, Obstacle]:
+def diagnose(
+    graph: Graph, target: Target, devices: Devices, knowledge: Knowledge
+) -> dict[Node, Obstacle]:
     """The obstacles of single ops, at any depth. Loops and branches are judged by their parts."""
     obstacles = {}
     for inner in graph.graphs():
         messages = assertion_messages(inner)
         for node in inner.nodes:
+            if node.op == "ListDiff" and all(value in knowledge for value in node.inputs):
+                # On axes, as in the gradient of a product, XLA works it out as it compiles.
+                continue
             if not node.bodies and node.op != "Const" and node not in messages:
                 obstacle = _op_obstacle(node, device_type(devices[node]), target.deterministic)
                 if obstacle is None or obstacle.is_repairable:

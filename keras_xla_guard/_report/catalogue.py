@@ -97,7 +97,8 @@ KINDS = {
         "uses a tensor list that XLA cannot hold",
         "XLA needs a TensorArray or a loop's saved states to have one fixed size and to stay "
         "inside one region, and that of {op} does not.",
-        "Give the TensorArray a fixed size and one element shape.",
+        "A TensorArray needs a fixed size and one element shape. A second derivative through a "
+        "loop or a cond is always run by TensorFlow.",
     ),
     "control-flow": Kind(
         "outside",

@@ -43,7 +43,7 @@ def prepare(traced: Graph, target: Target) -> Prepared:
     variables = {copies[arg]: device for arg, device in target.variable_devices.items()}
     target = dataclasses.replace(target, variable_devices=variables)
     devices, knowledge = Devices(graph, target), Knowledge(graph)
-    obstacles = diagnose(graph, target, devices)
+    obstacles = diagnose(graph, target, devices, knowledge)
     repairs: dict[Node, str] = {}
     for inner in list(graph.graphs()):
         for node in list(inner.nodes):

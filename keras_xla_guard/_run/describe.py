@@ -92,7 +92,7 @@ def _stages(engine: Engine, graph: Graph, depth: int, counted: set[Node]) -> Ite
             nodes = [node for node in unit.walk() if node.op != "Const"]
             record = engine.records[engine.regions[unit]]
             compilations = len(record.admission.approved)
-            in_xla = bool(compilations) or not record.is_closed
+            in_xla = bool(compilations) or not (record.is_closed or record.was_passed_over)
             yield _stage(nodes, in_xla, unit.colour.device, depth, compilations)
         elif all(body in engine.plan.schedules for body in unit.bodies):
             waiting += [unit] * (unit in counted)

@@ -44,6 +44,7 @@ class Record:
     admission: Admission
     doubts: int = 0
     is_closed: bool = False
+    was_passed_over: bool = False
     # The first few inputs, each with its step's signature, until it is clear what varies.
     samples: dict[Hashable, tuple[Hashable, list[tf.Tensor]]] | None = dataclasses.field(
         default_factory=dict
@@ -177,6 +178,7 @@ class Engine:
         if key in admission.approved or record.is_closed:
             return None
         if _has_an_empty_input(region, inputs):
+            record.was_passed_over = True
             self._note("shape-plain")
             return None
         self._split_off_what_varies(region, key, inputs)
@@ -272,6 +274,9 @@ def _keeps_shapes_known(node: Node, prepared: Prepared, plan: Plan) -> bool:
 
 def _has_an_empty_input(region: Region, inputs: list[tf.Tensor]) -> bool:
     unsized = [index for index in region.unsized if index not in region.lowered.constants]
+    if not any(node.bodies for node in region.plan.nodes):
+        # An empty list of axes or indices is everyday work, except to a loop.
+        unsized = [index for index in unsized if not inputs[index].dtype.is_integer]
     return any(
         inputs[i].shape.num_elements() == 0 and 0 not in _dimensions(region, i) for i in unsized
     )

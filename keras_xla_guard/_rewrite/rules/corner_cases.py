@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import platform
+
 import tensorflow as tf
 
 from keras_xla_guard._rewrite.registry import Op, Site, rule
@@ -10,29 +12,31 @@ from keras_xla_guard._rewrite.registry import Op, Site, rule
 _FLOAT16_OVERFLOW = 65520.0
 
 
-def _takes_floats(site: Site) -> bool:
-    return site.obstacle is None and site.node.inputs[0].dtype.is_floating
+def _takes_float_data(site: Site) -> bool:
+    x = site.node.inputs[0]
+    return site.obstacle is None and x.dtype.is_floating and x not in site.knowledge
 
 
-@rule("ArgMax", "ArgMin", finding="", when=_takes_floats)
-def skip_nan(op: Op, x: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
-    """The plain kernel starts from the lowest finite number, and NaN never beats it."""
-    worst = tf.constant(x.dtype.min if op.type == "ArgMax" else x.dtype.max, x.dtype)
-    is_better = x > worst if op.type == "ArgMax" else x < worst
-    return op.keep(tf.where(is_better, x, worst), axis)
-
-
-def _narrows_floats(site: Site) -> bool:
+def _makes_integers_on_a_cpu(site: Site) -> bool:
     target = site.node.dtypes[0]
-    return (
-        _takes_floats(site) and target.is_integer and target.size < 4 and site.device_type == "CPU"
-    )
+    is_covered = target.is_integer and (target.size < 4 or not target.is_unsigned)
+    return is_covered and site.device_type == "CPU" and _takes_float_data(site)
 
 
-@rule("Cast", finding="", when=_narrows_floats)
-def wrap_around(op: Op, x: tf.Tensor) -> tf.Tensor:
-    """A CPU wraps a float that does not fit a small integer, where XLA saturates."""
-    return tf.cast(tf.cast(x, tf.int32), op.attr("DstT"))
+@rule("Cast", finding="", when=_makes_integers_on_a_cpu)
+def overflow_as_a_cpu_does(op: Op, x: tf.Tensor) -> tf.Tensor:
+    """XLA saturates. A CPU wraps small integers, and x86 makes the lowest of what does not fit."""
+    wide = tf.int64 if op.attr("DstT") == tf.int64 else tf.int32
+    result = tf.cast(x, wide)
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        exact = x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
+        result = tf.where(tf.abs(exact) < -float(wide.min), result, tf.constant(wide.min, wide))
+    return tf.cast(result, op.attr("DstT"))
+
+
+@rule("LeftShift", "RightShift", finding="", when=lambda s: s.node.inputs[1] not in s.knowledge)
+def clamp_the_shift(op: Op, x: tf.Tensor, places: tf.Tensor) -> list[tf.Tensor]:
+    return op.keep(x, tf.clip_by_value(places, 0, 8 * x.dtype.size - 1))
 
 
 @rule(

@@ -94,12 +94,21 @@ def _scatters_in_range(op: Op, *inputs: tf.Tensor) -> tf.Tensor:
 @rule(
     *(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")),
     finding="",
-    when=lambda site: indexes_with_data(site) and not site.node.origin.is_gradient,
+    when=lambda site: takes_data(site) and not site.node.origin.is_gradient,
 )
 def check_segment_ids(op: Op, data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+    if op.type.endswith(("Max", "Min")) and data.dtype.is_floating:
+        # With NaN among them, the plain result depends on the order of the rows.
+        require(~tf.math.is_nan(data))
     if op.device_type != "GPU":
         require(tf.cast(ids, tf.int64) < tf.cast(count, tf.int64))
     return op.keep(data, ids, count)
+
+
+@rule("ReverseSequence", finding="", when=indexes_with_data)
+def check_lengths(op: Op, x: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
+    require(in_range(lengths, tf.shape(x)[op.attr("seq_dim")] + 1))
+    return op.keep(x, lengths)
 
 
 @rule(
