@@ -32,6 +32,15 @@ def test_each_decision_is_logged_once(verbose, summaries, in_full, caplog):
     assert caplog.text.count("What happened") == in_full
 
 
+def test_ops_outside_any_layer_are_credited_to_none():
+    layer = keras.layers.Rescaling(2.0, name="rescale")
+    guarded = guard(lambda x: tf.sin(layer(x)), mode="xla", outside="rescale")
+    guarded(X)
+    assert [stage.op_types for stage in report(guarded).functions[0].stages if stage.in_xla] == [
+        ("Sin",)
+    ]
+
+
 def test_a_users_text_cannot_forge_a_log_line(caplog):
     guard(tf.sin, mode="xla", outside="%s\nERROR \x1b[2J")(X)
     assert "\nERROR" not in caplog.text and "\x1b" not in caplog.text and "ERROR" in caplog.text

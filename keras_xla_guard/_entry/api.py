@@ -73,6 +73,7 @@ def report(target: Any) -> Report:
     if state is None:
         raise ValueError(
             "`report` takes a guarded model, a guarded function or an XlaGuard callback, and this "
-            f"{type(target).__name__} is not guarded. Call `guard` on it and run a step."
+            f"{type(target).__name__} is not guarded. Call `guard` on it and run a step, or use "
+            "`explain` for a dry run."
         )
     return Report(state.reports())

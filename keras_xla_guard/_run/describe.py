@@ -41,7 +41,7 @@ def _findings(engine: Engine, inside: list[Node], outside: list[Node]) -> Iterat
         obstacle = plan.outside[node]
         if obstacle.id == "region-plain":
             yield Finding(obstacle.id, detail=obstacle.detail)
-        elif obstacle.id:
+        elif obstacle.id and node.op != "Identity":
             yield _at(obstacle.id, node, obstacle.detail)
     for node in inside:
         if node in policy.relaxed:

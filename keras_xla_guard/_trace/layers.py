@@ -39,7 +39,8 @@ def is_noting_layers() -> bool:
 def _note_scope(
     op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
 ) -> Any:
-    if graph is not None and op_name:
+    # These two come without their scope in their name.
+    if graph is not None and op_name and op_type not in ("Const", "Placeholder"):
         note_strategy(graph)
         name = op_name.decode() if isinstance(op_name, bytes) else op_name
         scopes, scope = _scopes.setdefault(graph, {}), name.rpartition("/")[0]

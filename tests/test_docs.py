@@ -1,0 +1,48 @@
+"""The manual's code runs, and its lists are complete."""
+
+import json
+import pathlib
+import re
+
+import pytest
+from support import run_python
+
+from keras_xla_guard._report.catalogue import KINDS
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def run_in(folder, code):
+    script = folder / "script.py"
+    script.write_text(code)
+    runner = (
+        "import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path('script.py', {}, '__main__')"
+    )
+    return run_python(runner, folder)
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    assert "guard-fault" not in run_in(tmp_path, code_of(page))
+
+
+def test_the_notebook_runs(tmp_path):
+    cells = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert "Results match the plain graph" in run_in(tmp_path, code)
+
+
+def test_each_finding_has_its_entry():
+    entries = re.findall(r"^### `(.+)`$", (ROOT / "docs" / "findings.md").read_text(), re.M)
+    assert sorted(entries) == sorted(KINDS)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
