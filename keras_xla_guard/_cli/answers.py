@@ -35,7 +35,7 @@ def answer(failure: Failure | None) -> str:
     if not cause.remedy:
         return "\n".join([*lines, "The fix", _paragraph(f"{cause.by_hand} The guard cannot help.")])
     ids = " or ".join(f"[{finding}]" for finding in cause.findings)
-    remedy = f"The guard {cause.remedy}" + (f" Its report calls this {ids}." if ids else "")
+    remedy = f"The guard {cause.remedy}" + (f" Its report may call this {ids}." if ids else "")
     lines += ["The fix", _paragraph(f"{remedy} Use one of:"), _HOW]
     return "\n".join([*lines, "Without the guard", _paragraph(cause.by_hand)])
 

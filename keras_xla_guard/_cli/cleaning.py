@@ -16,7 +16,7 @@ _ENTITY = re.compile(r"&(?:amp;){0,2}(#?\w{1,10};)")
 _MARGIN = re.compile(
     r"\n(?:(?:> ?){1,5}|\[?\d{4}-\d\d-\d\dT[\d:.]{8,20}Z\]? |\d{1,7}\.\ds[ \t]\d{1,9}[ \t])"
 )
-_NUMBER = re.compile(r"(\n[ \t]{0,12}(\d{1,9})(?: {0,2}[|:\u2502\u2192]|[.)]?(?=\s)))")
+_NUMBER = re.compile(r"(\n[ \t]{0,12}(\d{1,9})(?::| {0,2}[|\u2502\u2192]|[.)]?(?=\s)))")
 
 
 def clean(text: str) -> str:
