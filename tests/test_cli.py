@@ -160,15 +160,28 @@ def test_safe_mode_is_on_until_it_is_turned_off(path, refusal):
     assert main(["explain", path, "--no-safe-mode"]) == 0
 
 
-class Homemade(keras.layers.Layer):
-    def call(self, x):
-        return x
-
-
 @pytest.mark.parametrize("path", ["model.keras", "model.h5"])
 def test_an_unknown_layer_is_named(path, refusal):
+    class Homemade(keras.layers.Layer):
+        def call(self, x):
+            return x
+
     dense(Homemade()).save(path)
     assert "uses Homemade, a custom layer" in refusal("explain", path)
+
+
+@keras.saving.register_keras_serializable("test_cli")
+class Subclassed(keras.Model):
+    def call(self, x):
+        return x * 2
+
+
+def test_a_subclassed_model_takes_the_shape_that_built_it(capfd):
+    model = Subclassed()
+    model(tf.ones((2, 3)))
+    model.save("model.keras")
+    assert main(["explain", "model.keras", "--shape", "5,3:int32"]) == 0
+    assert "the prediction step runs" in capfd.readouterr().out
 
 
 def test_explain_refuses_bad_files(refusal):

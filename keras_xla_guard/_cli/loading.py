@@ -102,7 +102,10 @@ def _symbolic_inputs(model: Any) -> Any:
     inputs = getattr(model, "inputs", None)
     if inputs:
         # `input` has the structure, which may be a dict. A Sequential may lack it.
-        return getattr(model, "input", inputs[0] if len(inputs) == 1 else inputs)
+        try:
+            return model.input
+        except (AttributeError, ValueError):
+            return inputs[0] if len(inputs) == 1 else inputs
     shape = (model.get_build_config() or {}).get("input_shape")
     return _from_shapes(shape, "input") if shape else None
 
