@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import RETREATS, assert_close, ids, normal, only_function, small_model
+from worker import COMBINES_GRADIENTS
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._entry import functions, models
 from keras_xla_guard._report import log
 
-COMBINES_GRADIENTS = hasattr(keras.optimizers.Optimizer, "_all_reduce_sum_gradients")
 needs_combining = pytest.mark.skipif(
     not COMBINES_GRADIENTS, reason="This Keras does not combine the replicas' gradients"
 )

@@ -14,7 +14,9 @@ import tensorflow as tf
 from keras_xla_guard import guard, report
 from keras_xla_guard._build.region import Region
 
-COMBINES_GRADIENTS = hasattr(keras.optimizers.Optimizer, "_all_reduce_sum_gradients")
+# Older releases ask for the sum where it does nothing.
+_UPDATE = keras.optimizers.Optimizer._backend_update_step
+COMBINES_GRADIENTS = "_all_reduce_sum_gradients" in _UPDATE.__code__.co_names
 STEPS, SAVED_AT = 8, 4
 X = np.random.default_rng(0).normal(size=(STEPS, 2, 4, 4)).astype("float32")
 
