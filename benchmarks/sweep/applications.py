@@ -38,5 +38,9 @@ def job(family: str) -> Job:
     member, side = _SMALLEST[family]
     build = getattr(keras.applications, member)
     model = build(weights=None, input_shape=(side, side, 3), classes=3)
-    images = np.random.default_rng(0).uniform(0, 255, (2, side, side, 3)).astype("float32")
+    # Frozen, as in fine-tuning. The statistics of two tiny images would make any rounding chaotic.
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False
+    images = np.random.default_rng(0).uniform(0, 1, (2, side, side, 3)).astype("float32")
     return Job(model, [(images, np.array([0, 1], "int32"))], "sparse_categorical_crossentropy")
