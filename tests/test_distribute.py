@@ -113,19 +113,20 @@ def hard_model(synchronized):
 @pytest.mark.parametrize("replicas", [2, 4])
 def test_a_model_that_needs_every_mitigation(replicas, determinism, messages):
     # With two replicas, the last batch leaves one of them without a row.
-    rows = 17 if replicas == 2 else 16
+    rows = 25 if replicas == 2 else 16
     x, y = normal(rows, 4, 4, 1), normal(rows, 1, seed=1)
 
     def use(model):
         results = [model.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0).history]
         if replicas == 2:
-            results += [model.evaluate(x[:16], y[:16], 8, verbose=0)]
+            results += [model.evaluate(x, y, 8, verbose=0)]
             results += [model.predict(x, 8, verbose=0)]
         return results
 
     model = fit_both(mirrored(replicas), lambda: hard_model(synchronized=replicas == 2), use)
     assert_each_replica_compiles(model, [f"CPU:{index}" for index in range(replicas)])
-    assert all(function.regions >= replicas for function in report(model).functions)
+    for function in report(model).functions:
+        assert function.regions >= replicas, (function.name, function.stages)
     findings = [f for f in report(model).functions[0].findings if f.id in MITIGATIONS]
     assert {finding.id for finding in findings} == MITIGATIONS, report(model)
     assert all(f.source and f.source.file == __file__ for f in findings), report(model)
