@@ -50,11 +50,12 @@ class Runner:
         self._routes: dict[Hashable, FlatCall] = {}
         self._fault: Finding | None = None
         self._published: object = None
-        self._calls, self._calls_before = 0, owner.calls - 1
+        self.calls, self._calls_before = 0, owner.calls - 1
         self._thinking_since = 0.0
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         trace = self.trace
+        self.calls += 1
         if trace.streams.counters:
             trace.streams.rewind_if_reseeded()
             inputs = inputs + trace.streams.counters
@@ -68,7 +69,6 @@ class Runner:
             raise
 
     def _find(self, setting: Hashable, signature: Hashable, inputs: list[tf.Tensor]) -> FlatCall:
-        self._calls += 1
         found: list[FlatCall] = []
         if self._plans or self._owner.admits(self):
             self.think(lambda: found.append(self._plan(setting, signature, inputs)))
@@ -94,7 +94,7 @@ class Runner:
                 self._routes.clear()
             if route is not None:
                 self._routes[key] = route
-        if choice is None and (plans.is_settled or self._calls <= 4):
+        if choice is None and (plans.is_settled or self.calls <= 4):
             self.progressed(is_final=True)
         route = route or self.trace.plain
         return self._timed(route, plans, choice, signature) if not plans.is_settled else route
@@ -129,7 +129,7 @@ class Runner:
     def calls_left(self) -> float | None:
         """Of the running Keras loop, for this trace: a short last batch has a trace of its own."""
         planned = keras_internals.planned_calls()
-        share = self._calls / max(self._owner.calls - self._calls_before, self._calls)
+        share = self.calls / max(self._owner.calls - self._calls_before, self.calls)
         return None if planned is None else planned * share
 
     def think(self, work: Callable[[], object]) -> None:

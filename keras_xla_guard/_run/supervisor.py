@@ -130,7 +130,8 @@ class Supervisor:
     def reports(self) -> tuple[FunctionReport, ...]:
         reports = {}
         for name, runners in list(self._reporting.items()):
-            each = [runner.report for runner in list(runners)]
+            # The trace that runs most often gives the figures.
+            each = [runner.report for runner in sorted(runners, key=lambda runner: runner.calls)]
             # A trace for a rare shape, which was never worth compiling, does not speak for all.
             tried = [report for report in each if report.stages or report.timings] or each
             findings = dict.fromkeys(f for report in reversed(tried) for f in report.findings)
