@@ -220,13 +220,6 @@ def function_arguments(function: Any) -> dict[str, Any]:
     }
 
 
-def converted_python_function(function: Any) -> Callable[..., Any]:
-    if not function._autograph:
-        return function.python_function
-    status = tf.__internal__.autograph.control_status_ctx()
-    return tf.__internal__.autograph.tf_convert(function.python_function, status)
-
-
 def around_tracing(function: Any, scope: Callable[[], Any]) -> None:
     """Run each later trace of `function` inside the context manager `scope()`."""
     generate = function._generate_tracing_options

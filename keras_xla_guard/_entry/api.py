@@ -11,7 +11,6 @@ from keras_xla_guard._entry.callback import XlaGuard
 from keras_xla_guard._options import parse_options
 from keras_xla_guard._report.report import Report
 
-_TRACING = ("input_signature", "reduce_retracing", "autograph")
 _NOT_GIVEN: Any = object()
 
 
@@ -34,7 +33,7 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     Returns:
         The model, or a `tf.function`.
     """
-    tracing = {name: options.pop(name) for name in _TRACING if name in options}
+    tracing = functions.take_tracing_arguments(options)
     parsed = parse_options(options)
     if target is _NOT_GIVEN:
         return functools.partial(guard, **options, **tracing)
@@ -43,13 +42,7 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
             raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
         models.guard_model(target, parsed)
         return target
-    if hasattr(target, "signatures") and not callable(target):
-        raise TypeError(
-            "This SavedModel cannot be called. Guard one of its functions, as in "
-            "`guard(loaded.serve)` or `guard(loaded.signatures['serving_default'])`."
-        )
-    if not callable(target) or isinstance(target, type):
-        raise TypeError(f"`guard` takes a Keras model or a function. Received: {target!r}")
+    functions.check_is_function(target, "guard")
     return functions.guard_function(target, parsed, tracing)
 
 

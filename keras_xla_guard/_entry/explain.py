@@ -21,8 +21,6 @@ from keras_xla_guard._options import Options, parse_options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.report import Report
 
-_TRACING = ("input_signature", "reduce_retracing", "autograph")
-
 
 def explain(
     target: Any,
@@ -49,7 +47,7 @@ def explain(
         **options: As for `guard`. Those of a guarded target are the defaults. The plan is
             always that of `mode="xla"`.
     """
-    tracing = {name: options.pop(name) for name in _TRACING if name in options}
+    tracing = functions.take_tracing_arguments(options)
     parsed, device = _options_for(target, options), parse_device(device)
     if not tf.executing_eagerly():
         raise RuntimeError("`explain` cannot be called inside a `tf.function`.")
@@ -57,7 +55,9 @@ def explain(
         if tracing:
             raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
         return _explain_model(target, example_inputs, step, device, parsed)
-    _check_function(target, step)
+    functions.check_is_function(target, "explain", ", x")
+    if step is not None:
+        raise TypeError("`step` is an option for models, not for functions.")
     name = getattr(target, "__name__", None) or type(target).__name__
     is_loaded = name == "restored_function_body" or hasattr(target, "structured_input_signature")
     name = "loaded function" if is_loaded else name
@@ -99,18 +99,6 @@ def _explain_model(
     with _keeping_python_seeds(model):
         traced = steps.trace_model(model, step, examples)
         return dry_run(step, traced, device, options, keras_internals.layer_names(model))
-
-
-def _check_function(target: Any, step: str | None) -> None:
-    if hasattr(target, "signatures") and not callable(target):
-        raise TypeError(
-            "This SavedModel cannot be called. Explain one of its functions, as in "
-            "`explain(loaded.serve, x)` or `explain(loaded.signatures['serving_default'], x)`."
-        )
-    if not callable(target) or isinstance(target, type):
-        raise TypeError(f"`explain` takes a Keras model or a function. Received: {target!r}")
-    if step is not None:
-        raise TypeError("`step` is an option for models, not for functions.")
 
 
 @contextlib.contextmanager

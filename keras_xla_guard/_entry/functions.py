@@ -26,6 +26,24 @@ def supervisor_of(function: Any) -> Supervisor | None:
     return vars(function).get(_SUPERVISOR) if is_function else None
 
 
+def take_tracing_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes those of `tf.function` from `options`, and returns them."""
+    names = ("input_signature", "reduce_retracing", "autograph")
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def check_is_function(target: Any, entry: str, other_arguments: str = "") -> None:
+    """`entry` and `other_arguments` word the call that the error suggests."""
+    if hasattr(target, "signatures") and not callable(target):
+        raise TypeError(
+            f"This SavedModel cannot be called. {entry.capitalize()} one of its functions, as in "
+            f"`{entry}(loaded.serve{other_arguments})` or "
+            f"`{entry}(loaded.signatures['serving_default']{other_arguments})`."
+        )
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"`{entry}` takes a Keras model or a function. Received: {target!r}")
+
+
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     supervisor = supervisor_of(function)
