@@ -106,9 +106,13 @@ class _Clock(keras.callbacks.Callback):
 
     def _settle(self) -> Iterator[None]:
         deadline = time.perf_counter() + self._settings.settle_seconds
+        spent = None
         for step in range(self._settings.settle_steps):
-            if step % _STEPS_BETWEEN_REPORTS == 0 and self._found("plan-chosen"):
-                return
+            if step % _STEPS_BETWEEN_REPORTS == 0:
+                # Each trace of the step chooses for itself, so one choice may not be the last.
+                before, spent = spent, [each.startup_seconds for each in self._report().functions]
+                if spent == before and self._found("plan-chosen"):
+                    return
             if time.perf_counter() > deadline:
                 return
             yield

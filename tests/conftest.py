@@ -6,6 +6,7 @@ import keras  # noqa: E402
 import pytest  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
+from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
 
 # Before any op runs: the tests of placement and of tf.distribute need several devices.
@@ -29,3 +30,16 @@ def determinism():
 @pytest.fixture(autouse=True)
 def _no_memory_of_other_tests(monkeypatch):
     monkeypatch.setattr("keras_xla_guard._choose.memory._in_process", {})
+
+
+@pytest.fixture
+def compiled_nodes(monkeypatch):
+    """All the nodes that XLA is given."""
+    seen, run = [], Region.run_compiled
+
+    def spy(self, inputs):
+        seen.extend(self.lowered.graph.walk())
+        return run(self, inputs)
+
+    monkeypatch.setattr(Region, "run_compiled", spy)
+    return seen

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import assert_close, ids, normal, only_function, small_model, train_both
 
 from keras_xla_guard import guard
-from keras_xla_guard._choose import memory
+from keras_xla_guard._choose import memory, parts
 from keras_xla_guard._choose.race import Race
 from keras_xla_guard._choose.tuner import Tuner
 from keras_xla_guard._diagnose import kernels
@@ -48,7 +48,7 @@ def loop(wrap, steps=70):
 @pytest.mark.parametrize(
     "times, winner",
     [
-        ((4, 2, 3), "XLA"),
+        ((4, 3, 3.5), "XLA"),
         ((4, 3, 1), "XLA without matrix products"),
         ((2, 3, 4), "the plain graph"),
     ],
@@ -63,6 +63,37 @@ def test_the_fastest_plan_wins_and_no_step_is_lost(times, winner, clock, caplog)
     assert bool(only_function(step).regions) == (winner != "the plain graph")
     assert caplog.text.count(f"Chose {winner}:") == 1 and len(clock[1]) < 60
     assert ("won back by step" in caplog.text) == (winner != "the plain graph")
+
+
+def test_a_plan_that_is_far_ahead_ends_the_search(clock):
+    clock[0].update({None: 4, ALL: 2})
+    step, _ = loop(guard)
+    assert [timing.plan for timing in only_function(step).timings] == ["the plain graph", "XLA"]
+
+
+@pytest.mark.core
+def test_a_large_step_is_cut_into_parts_that_train_alike(monkeypatch, determinism):
+    monkeypatch.setattr(parts, "_PART_BYTES", 1000)
+    layers = keras.layers
+    model = train_both(
+        lambda: small_model(layers.Dropout(0.2), layers.Dense(16, "tanh"), layers.Dense(8)),
+        lambda model: model.fit(X, Y, batch_size=8, epochs=3, verbose=0, shuffle=False),
+        mode="auto",
+    )
+    described = only_function(model)
+    assert described.regions > 1 and described.verified and "in parts" in str(described.findings)
+
+
+def test_filter_gradients_leave_xla_for_one_more_region(determinism):
+    def build():
+        stack = [keras.layers.Conv2D(2, 3, activation="tanh") for _ in range(3)]
+        model = keras.Sequential([keras.Input((7, 7, 1)), *stack, keras.layers.Flatten()])
+        model.compile("adam", "mse", jit_compile=False)
+        return model
+
+    x, y = normal(4, 7, 7, 1), normal(4, 2)
+    model = train_both(build, lambda m: m.fit(x, y, 4, epochs=3, verbose=0), mode="auto")
+    assert only_function(model).regions == 2
 
 
 def test_a_race_sees_through_noise_and_changing_shapes():

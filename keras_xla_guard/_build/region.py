@@ -11,12 +11,15 @@ from collections.abc import Collection, Hashable, Iterator
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.emit import Function, launcher
 from keras_xla_guard._graph.ir import Node, Value, written_handles
 from keras_xla_guard._partition.plan import RegionPlan
-from keras_xla_guard._rewrite.checks import variable_dtype, write_after_checks
+from keras_xla_guard._rewrite.checks import write_after_checks
 from keras_xla_guard._rewrite.lower import lower
+from keras_xla_guard._rewrite.writes import variable_dtype
 
 _serials = itertools.count(1)
 # Op determinism is one switch for the whole process.
@@ -30,7 +33,9 @@ class Region:
         cutting = cut_out(plan.nodes, plan.outputs)
         self.graph, self.inputs = cutting.graph, cutting.inputs
         unrewritten = plan.nodes if plan.colour.is_relaxed else ()
-        self.lowered = lower(self.graph, set(self.padded), unrewritten)
+        self.lowered = lower(
+            self.graph, device_type(plan.colour.device), set(self.padded), unrewritten
+        )
         self.xla = Function(self.lowered.graph, "region", compiled=True)
         users, written = self.graph.users(), written_handles(self.graph.nodes)
         handles = {i: Value(a) for i, a in enumerate(self.graph.args) if a.dtypes == [tf.resource]}
@@ -51,6 +56,10 @@ class Region:
         return Function(graph, "plain", inlinable=False)
 
     @functools.cached_property
+    def _plain_as_written(self) -> FlatCall:
+        return tf_internals.function_caller(self.plain.name, len(self.graph.results), False)
+
+    @functools.cached_property
     def _launch(self) -> Function:
         return launcher(self.xla, self.lowered.graph.args, self.plan.colour.device)
 
@@ -58,9 +67,9 @@ class Region:
         shapes = tuple(tf_internals.shape_tuple(inputs[index]) for index in self.unsized)
         return shapes, tuple(inputs[index].numpy().tobytes() for index in self.lowered.constants)
 
-    def run_plain(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def run_plain(self, inputs: list[tf.Tensor], optimized: bool) -> list[tf.Tensor]:
         with tf.device(self.plan.colour.device):
-            return self.plain(inputs)
+            return self.plain(inputs) if optimized else self._plain_as_written(inputs)
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         """The settings under which XLA takes this region."""

@@ -1,4 +1,4 @@
-"""The plans worth timing: the most XLA, and the same with costly families of ops outside."""
+"""The plans worth timing: the most XLA, and the same in parts or with costly ops outside."""
 
 from __future__ import annotations
 
@@ -6,20 +6,34 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+from keras_xla_guard._choose.parts import later_parts
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._graph.ir import LOOPS, Node
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
 
-# The families that a plan leaves outside XLA. The plain graph is None.
+# The families that a plan leaves outside XLA, and `IN_PARTS` if it cuts the rest. None is plain.
 Choice = frozenset[str] | None
 # Below this, launching a region costs about what fusing its ops saves.
 _LEAST_WORK = 6
+IN_PARTS = "in parts"
 
 
 def _matching(pattern: str) -> Callable[[Prepared], list[Node]]:
     matches = re.compile(pattern).search
     return lambda prepared: [node for node in prepared.graph.walk() if matches(node.op)]
+
+
+def _filter_gradients(prepared: Prepared) -> list[Node]:
+    """Only the optimizer needs them, so they leave XLA at the cost of one more region."""
+    is_cpu = prepared.target.device_type == "CPU"
+    return _matching("BackpropFilter")(prepared) if is_cpu else []
+
+
+def _convolutions(prepared: Prepared) -> list[Node]:
+    # A pooling op that a rule has rewritten is at least as fast inside.
+    found = _matching("Conv|Pool")(prepared)
+    return [node for node in found if "Pool" not in node.op or node.rewrite is None]
 
 
 def _scatters(prepared: Prepared) -> list[Node]:
@@ -45,11 +59,13 @@ def _rewritten(prepared: Prepared) -> list[Node]:
 
 # In the order in which they are tried.
 FAMILIES = {
-    "convolutions": _matching("Conv|Pool"),
+    "convolutions": _convolutions,
+    "filter gradients": _filter_gradients,
     "loops": _loops,
     "padded and rewritten ops": _rewritten,
     "scatters": _scatters,
     "matrix products": _matching("MatMul|Einsum"),
+    IN_PARTS: lambda prepared: list(later_parts(prepared)),
 }
 
 
@@ -66,18 +82,21 @@ def first_guess(prepared: Prepared) -> frozenset[str]:
     target = prepared.target
     # XLA makes a GPU's scatters deterministic by running them one update at a time.
     on_a_gpu = ["scatters"] * target.deterministic
-    slow = ["convolutions"] if target.device_type == "CPU" else on_a_gpu
+    slow = ["filter gradients", IN_PARTS] if target.device_type == "CPU" else on_a_gpu
     return frozenset(family for family in slow if _members(family, prepared))
 
 
 def policy_for(outside: frozenset[str], prepared: Prepared, policy: Policy) -> Policy:
-    members = [node for family in sorted(outside) for node in _members(family, prepared)]
+    families = sorted(outside - {IN_PARTS})
+    members = [node for family in families for node in _members(family, prepared)]
     slower = {node: prepared.obstacles.get(node, Obstacle("")) for node in members}
     excluded = {**slower, **policy.excluded}
-    return dataclasses.replace(policy, excluded=excluded, least_work=_LEAST_WORK)
+    parts = later_parts(prepared) if IN_PARTS in outside else {}
+    return dataclasses.replace(policy, excluded=excluded, least_work=_LEAST_WORK, later_parts=parts)
 
 
 def name_of(choice: Choice) -> str:
     if choice is None:
         return "the plain graph"
-    return f"XLA without {' and '.join(sorted(choice))}" if choice else "XLA"
+    name, outside = f"XLA {IN_PARTS}" if IN_PARTS in choice else "XLA", sorted(choice - {IN_PARTS})
+    return f"{name} without {' and '.join(outside)}" if outside else name

@@ -12,6 +12,8 @@ from keras_xla_guard._rewrite.prepare import Prepared
 
 # A challenger must win by more than the timing can be trusted.
 _MARGIN = 0.98
+# The other candidates give ops back to plain kernels, which a plan this far ahead has beaten.
+_FAR_AHEAD = 1 / 1.5
 
 
 class Tuner:
@@ -86,6 +88,8 @@ class Tuner:
         )
         self.champion = self.challenger if wins else self.champion
         self.budget.next_cost = self._spent() - self._spent_before
+        if self.shares[self.champion] <= _FAR_AHEAD:
+            self._untried.clear()
         self._race, self.is_settled = None, not self._untried
         if self._untried:
             self._start_race()

@@ -310,11 +310,12 @@ def _only_for(graph: Any, hook: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def redirect_eager_calls(
-    concrete: Any, runner_for: Callable[[Any, str], FlatCall | None], role: str = ""
+    concrete: Any, runner_for: Callable[[Any, str, int], FlatCall | None], role: str = ""
 ) -> None:
-    """Run eager calls of `concrete`, and of its tape gradients, through `runner_for(graph, role)`.
+    """Run eager calls of `concrete`, and of its tape gradients, through `runner_for`.
 
-    A runner of None means plain. The graph is never changed, so it saves and nests as before.
+    That takes the graph, its role and the number of outputs, to which a tape's gradient adds. A
+    runner of None means plain. The guard never changes the graph, so it saves and nests as before.
     """
     if "_call_flat" in vars(concrete):
         return
@@ -330,7 +331,7 @@ def redirect_eager_calls(
                 resource_variable_ops.variable_accessed(variable)
             tapes = gradients_util.PossibleTapeGradientTypes(inputs)
         if tapes == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
-            run = runner_for(concrete.graph, role)
+            run = runner_for(concrete.graph, role, len(concrete.function_type.flat_outputs))
             if run is None:
                 return plain_call(tensor_inputs, captured_inputs)
             outputs = run(inputs)
@@ -338,7 +339,7 @@ def redirect_eager_calls(
             return concrete.function_type.pack_output(outputs)
         pair = concrete._select_forward_and_backward_functions(inputs, tapes, True)
         forward, inputs = pair.forward()
-        run = runner_for(forward.graph, role or "forward")
+        run = runner_for(forward.graph, role or "forward", len(forward.function_type.flat_outputs))
         if run is None:
             return plain_call(tensor_inputs, captured_inputs)
         redirect_eager_calls(pair._functions._backward, runner_for, "backward")

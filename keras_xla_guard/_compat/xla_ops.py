@@ -20,3 +20,8 @@ def dynamic_update_slice(x: Any, update: Any, starts: Any) -> Any:
 
 def pad(x: Any, filler: Any, before: Any, after: Any, between: Any) -> Any:
     return _ops().xla_pad(x, filler, before, after, between)
+
+
+def barrier(x: Any) -> Any:
+    """`x`, computed once: XLA does not fuse its making into the ops that use it."""
+    return _ops().xla_optimization_barrier([x])[0]

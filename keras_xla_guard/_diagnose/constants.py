@@ -12,7 +12,7 @@ from keras_xla_guard._graph.builder import named_inputs
 from keras_xla_guard._graph.containers import Container
 from keras_xla_guard._graph.evaluate import SHAPE_ARITHMETIC
 from keras_xla_guard._graph.ir import ARGUMENT, Node, Value
-from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
+from keras_xla_guard._graph.knowledge import LARGEST_SIZE_VECTOR, MEASURES, Knowledge
 
 # The registry does not list these inputs, but TensorFlow names them consistently.
 _CONSTANT_INPUTS = frozenset(
@@ -42,7 +42,6 @@ _BY_OP = {
     "TensorListResize": (),
     "TensorListFromTensor": (),
 }
-_LARGEST_SIZE_VECTOR = 16
 
 
 @dataclasses.dataclass
@@ -135,7 +134,7 @@ def _is_size_arithmetic(node: Node, knowledge: Knowledge) -> bool:
         or (
             value.dtype.is_integer
             and value.shape.is_fully_defined()
-            and value.shape.num_elements() <= _LARGEST_SIZE_VECTOR
+            and value.shape.num_elements() <= LARGEST_SIZE_VECTOR
             and (node.op not in ("StridedSlice", "GatherV2") or value.node.op in SHAPE_ARITHMETIC)
         )
         for value in node.inputs

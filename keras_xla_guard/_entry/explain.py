@@ -58,9 +58,7 @@ def explain(
     functions.check_is_function(target, "explain", ", x")
     if step is not None:
         raise TypeError("`step` is an option for models, not for functions.")
-    name = getattr(target, "__name__", None) or type(target).__name__
-    is_loaded = name == "restored_function_body" or hasattr(target, "structured_input_signature")
-    name = "loaded function" if is_loaded else name
+    name = functions.function_name(target)
     reason = unsupported_situation()
     if reason:
         return without_a_plan(name, Finding("not-applicable", detail=reason))

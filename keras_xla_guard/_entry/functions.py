@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -44,6 +45,12 @@ def check_is_function(target: Any, entry: str, other_arguments: str = "") -> Non
         raise TypeError(f"`{entry}` takes a Keras model or a function. Received: {target!r}")
 
 
+def function_name(function: Any) -> str:
+    name = getattr(function, "__name__", None) or type(function).__name__
+    is_loaded = name == "restored_function_body" or hasattr(function, "structured_input_signature")
+    return "loaded function" if is_loaded else name
+
+
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     supervisor = supervisor_of(function)
@@ -51,8 +58,7 @@ def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> 
         if supervisor.options != options:
             supervisor.reset(options)
         return function
-    name = getattr(function, "__name__", None) or type(function).__name__
-    name = "loaded function" if name == "restored_function_body" else name
+    name = function_name(function)
     if isinstance(function, tf_internals.FunctionType) and not tf_internals.is_restored(function):
         tracing = {**tf_internals.function_arguments(function), **tracing}
         function = function.python_function
@@ -80,11 +86,13 @@ def supervise(function: Any, supervisor: Supervisor) -> None:
     try:
         tf_internals.check_hookable(function)
         tf_internals.around_tracing(function, layers.noting_layers)
-        tf_internals.around_calls(function, functools.partial(_watching_calls, supervisor))
+        shortcuts = Shortcuts(function)
+        tf_internals.around_calls(function, functools.partial(_watching, supervisor, shortcuts))
+        tf_internals.on_each_trace(function, lambda _: shortcuts.forget())
         tf_internals.on_each_trace(function, functools.partial(_redirect, supervisor.runner_for))
         tf_internals.on_each_method(function, copies)
         tf_internals.on_each_clone(function, copies)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, ImportError, TypeError) as error:
         detail = f"TensorFlow {tf.__version__} has moved something that the guard needs ({error})."
         supervisor.note(Finding("not-applicable", detail=detail))
 
@@ -93,13 +101,15 @@ def _redirect(runner_for: Callable[..., Any], concrete: Any) -> None:
     tf_internals.redirect_eager_calls(concrete, runner_for)
 
 
-def _watching_calls(supervisor: Supervisor, call: Callable[..., Any]) -> Callable[..., Any]:
+def _watching(
+    supervisor: Supervisor, shortcuts: Shortcuts, call: Callable[..., Any]
+) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             with _inside_another_function(supervisor):
                 return call(*args, **kwargs)
         try:
-            return call(*args, **kwargs)
+            return (call if supervisor.options.is_off else shortcuts)(*args, **kwargs)
         except (StrictModeError, StopIteration, tf.errors.OpError):
             raise
         except Exception as error:

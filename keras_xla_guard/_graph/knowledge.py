@@ -9,6 +9,8 @@ import tensorflow as tf
 from keras_xla_guard._graph.containers import Containers
 from keras_xla_guard._graph.ir import LOOPS, PYTHON_CALLS, Graph, Node, Value, is_invariant
 
+# An integer tensor of more elements than this is data, not a shape or a list of axes.
+LARGEST_SIZE_VECTOR = 16
 MEASURES = frozenset(
     "Shape ShapeN Size Rank VariableShape ZerosLike OnesLike TensorListLength "
     "TensorListElementShape".split()

@@ -7,7 +7,7 @@ can, so variables change only once the ops outside XLA have had their chance to 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from keras_xla_guard._graph.ir import Node, ancestors
 from keras_xla_guard._graph.sets import DisjointSets
@@ -30,6 +30,7 @@ def schedule(
     apart: Collection[Edge],
     ordered: Collection[Edge],
     depth: int,
+    later_parts: Mapping[Node, int],
 ) -> list[Node | RegionPlan]:
     """A colour of None means outside XLA. `apart` and `ordered` add edges to the graph."""
     sets = DisjointSets[Node]()
@@ -58,6 +59,9 @@ def schedule(
             cycle = ancestors([start], unplaced_successors)
             inside = [node for unit in cycle for node in members[unit]]
             colour, level = _shared_colour(inside, colour_of), 0
+            if colour is not None and later_parts:
+                # No part has more regions than there are nodes.
+                level = len(nodes) * max(later_parts.get(node, 0) for node in inside)
             for other, is_apart in (edge for unit in cycle for edge in after[unit]):
                 if other in places:
                     later, theirs = places[other]

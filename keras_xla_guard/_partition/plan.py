@@ -23,6 +23,8 @@ class Policy:
     relaxed: frozenset[Node] = frozenset()
     # A region with less work than this costs more to launch than it saves.
     least_work: int = 1
+    # Where the step is cut into parts: for some of its ops, how many parts follow theirs.
+    later_parts: Mapping[Node, int] = dataclasses.field(default_factory=dict)
 
 
 class Colour(NamedTuple):

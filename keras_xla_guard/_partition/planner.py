@@ -149,7 +149,13 @@ class _Planner:
             nodes = [node for node in graph.nodes if node.op != "Const"]
             rounds, chains = self._collectives(nodes)
             schedules[graph] = levels.schedule(
-                nodes, placement.colour, ties[graph] + rounds, apart[graph], chains, depth
+                nodes,
+                placement.colour,
+                ties[graph] + rounds,
+                apart[graph],
+                chains,
+                depth,
+                self._policy.later_parts,
             )
             outside = [node for node in nodes if node in placement.outside]
             pending += [(body, depth + 1) for node in outside for body in node.bodies]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from keras_xla_guard._graph.ir import Node
-from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._graph.knowledge import LARGEST_SIZE_VECTOR, Knowledge
 
 _HEAVY = re.compile(r"MatMul|Conv|Einsum")
 # Ops that only move data, which XLA makes no faster on their own.
@@ -15,7 +15,6 @@ _PLUMBING = frozenset(
     IdentityN If Pack ReadVariableOp Reshape Slice Squeeze StatelessIf StopGradient StridedSlice
     Transpose Unpack""".split()
 )
-_LARGEST_SIZE_VECTOR = 16
 
 
 def is_heavy(node: Node) -> bool:
@@ -37,4 +36,4 @@ def _is_bookkeeping(node: Node, knowledge: Knowledge) -> bool:
     ):
         return False
     counts = [value.shape.num_elements() for value in node.outputs]
-    return all(count is not None and count <= _LARGEST_SIZE_VECTOR for count in counts)
+    return all(count is not None and count <= LARGEST_SIZE_VECTOR for count in counts)

@@ -29,8 +29,7 @@ class Checks:
         self.can_fail_in_a_step = on_data is not None
         zero = builder.constant(0)
         passed = builder.value("Equal", on_data or zero, zero)
-        if on_data is not None:
-            _write_only_if(graph, passed)
+        self.passed = passed if self.can_fail_in_a_step else None
         graph.results += [passed, _largest(builder, [on_data or zero, *on_shapes])]
         graph.tidy()
 
@@ -93,34 +92,6 @@ def _largest(builder: Builder, numbers: list[Value]) -> Value:
         largest = builder.value("Maximum", largest, number)
     largest.node.shapes[largest.port] = tf.TensorShape([])
     return largest
-
-
-def _write_only_if(graph: Graph, passed: Value) -> None:
-    builder, users = Builder(graph.nodes), graph.users()
-    written = written_handles(graph.nodes)
-    for handle in (Value(arg) for arg in graph.args if Value(arg) in written):
-        dtype = variable_dtype(users[handle], handle)
-        before = builder.value("ReadVariableOp", handle, dtype=dtype)
-        for node in users[handle]:
-            node.controls = [*node.controls, before.node]
-        after = builder.value("ReadVariableOp", handle, dtype=dtype, after=users[handle])
-        builder.node("AssignVariableOp", handle, builder.value("SelectV2", passed, after, before))
-
-
-def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
-    for node in users:
-        if node.op in ("RngReadAndSkip", "RngSkip"):
-            return tf.int64
-        if not node.bodies and ("dtype" in node.attrs or "T" in node.attrs):
-            return tf.as_dtype(node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
-        for body in node.bodies:
-            for arg, operand in zip(body.args, node.operands, strict=True):
-                if operand == handle:
-                    inner = [user for user in body.nodes if Value(arg) in user.inputs]
-                    dtype = variable_dtype(inner, Value(arg))
-                    if dtype is not None:
-                        return dtype
-    return None
 
 
 def write_after_checks(graph: Graph) -> None:

@@ -12,7 +12,9 @@ from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._rewrite import saved_state
 from keras_xla_guard._rewrite.checks import Checks
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
+from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.padding import pad
+from keras_xla_guard._rewrite.writes import settle_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Lowered:
     constants: list[int]
 
 
-def lower(plain: Graph, padded: Collection[Node], unrewritten: Collection[Node] = ()) -> Lowered:
+def lower(
+    plain: Graph, device_type: str, padded: Collection[Node], unrewritten: Collection[Node]
+) -> Lowered:
     graph = plain.copy()
     for inner in list(graph.graphs()):
         if any(node.source in padded for node in inner.nodes):
@@ -40,10 +44,13 @@ def lower(plain: Graph, padded: Collection[Node], unrewritten: Collection[Node] 
         refuse_dynamic_sizes(inner)
     for inner in graph.graphs():
         inner.tidy()
+    pass_invariants_to_gradients(graph)
     demands = _demands(graph)
     saved_state.save_sizes_as_shapes(graph, demands.containers)
     saved_state.unwrap_optionals(graph)
     checks = Checks(graph, Knowledge(graph, demands.args))
+    settle_variables(graph, checks.passed, device_type)
+    graph.tidy()
     taken = {*graph.users(), *graph.results}
     used = [index for index, arg in enumerate(graph.args) if Value(arg) in taken]
     constants = [index for index in used if graph.args[index] in demands.args]

@@ -44,10 +44,10 @@ def save_sizes_as_shapes(graph: Graph, containers: list[Container]) -> None:
             (sizes,) = splice(builder, _from_dimensions, [Value(load, port)], tuple(shape))
             replaced = dict(zip(node.outputs, load.outputs, strict=True))
             edited.setdefault(inner, {}).update({**replaced, Value(node, port): sizes})
-            _forget_element_shape(inner, load)
+            forget_element_shape(inner, load)
         for node in container.nodes:
             if node.op == "EmptyTensorList":
-                _forget_element_shape(graphs[node], node)
+                forget_element_shape(graphs[node], node)
                 edited.setdefault(graphs[node], {})
     for inner, replacements in edited.items():
         inner.redirect(replacements)
@@ -63,7 +63,7 @@ def _from_dimensions(shape: tuple[int, ...], empty: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.shape(empty, empty.dtype)[1:] - _OFFSET, shape)
 
 
-def _forget_element_shape(graph: Graph, node: Node) -> None:
+def forget_element_shape(graph: Graph, node: Node) -> None:
     place = {"EmptyTensorList": 0, "TensorListPopBack": 1}.get(node.op)
     if place is not None:
         node.inputs[place] = Builder(graph.nodes, node).constant(-1, node.inputs[place].dtype)
@@ -91,7 +91,7 @@ def unwrap_optionals(graph: Graph) -> None:
         for node in list(inner.nodes):
             if node in retyped:
                 node.set_attr("element_dtype", encode("type", retyped[node]))
-                _forget_element_shape(inner, node)
+                forget_element_shape(inner, node)
             elif node.op in ("OptionalFromValue", "OptionalGetValue", "Identity"):
                 node.op, node.attrs = "Identity", {"T": encode("type", node.dtypes[0])}
             elif node.op in BRANCHES:

@@ -23,14 +23,13 @@ from keras_xla_guard._graph.ir import Node, Value, ancestors
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
-from keras_xla_guard._partition.work import is_heavy
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._run.admission import Admission
 from keras_xla_guard._run.ladder import Ladder, give_up
 from keras_xla_guard._trial import trial
 from keras_xla_guard._trial.rehearsal import is_harmless, rehearse
-from keras_xla_guard._trial.varying import varying_ops
+from keras_xla_guard._trial.varying import is_worth_splitting, varying_ops
 from keras_xla_guard._trial.verdicts import Failed, Passed
 
 _CHANCES = 3
@@ -115,6 +114,10 @@ class Engine:
             self._program = build_program(graph, self.plan, self.regions, self._host, is_gated)
         return self._program
 
+    @property
+    def takes_no_more_shapes(self) -> bool:
+        return any(self.records[region].is_closed for region in self.regions.values())
+
     def gated_call(self) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
         """Runs a step. Its last output says whether `learn` has anything to do."""
         program, tables = self.program, self._gates.handles
@@ -177,11 +180,12 @@ class Engine:
         admission = record.admission
         if key in admission.approved or record.is_closed:
             return None
-        if _has_an_empty_input(region, inputs):
+        has_an_empty_input = _has_an_empty_input(region, inputs)
+        self._split_off_what_varies(region, key, inputs, has_an_empty_input)
+        if has_an_empty_input:
             record.was_passed_over = True
             self._note("shape-plain")
             return None
-        self._split_off_what_varies(region, key, inputs)
         if admission.is_full:
             self._note("shape-limit", f"max_shapes is {self._options.max_shapes}.")
             self._close(region)
@@ -214,7 +218,7 @@ class Engine:
         self._close(region)
 
     def _split_off_what_varies(
-        self, region: Region, key: Hashable, inputs: list[tf.Tensor]
+        self, region: Region, key: Hashable, inputs: list[tf.Tensor], is_urgent: bool
     ) -> None:
         record = self.records[region]
         if record.samples is None or not (region.unsized or region.lowered.constants):
@@ -226,14 +230,12 @@ class Engine:
         record.samples[key] = self._signature, inputs
         signatures, samples = zip(*record.samples.values(), strict=True)
         # Two shapes may be a full batch and a short one, unless the steps were alike.
-        are_alike = len(samples) == 2 and signatures[0] == signatures[1] and bool(signatures[0])
-        if len(samples) < 3 and not are_alike:
+        are_alike = len(set(signatures)) == 1 and bool(signatures[0])
+        if len(samples) < (2 if is_urgent or are_alike else 3):
             return
         record.samples = None
         varying = varying_ops(region, samples, self.plan.padded_values)
-        fixed = [node for node in region.plan.nodes if node not in varying]
-        is_much = not self.is_direct and 4 * len(fixed) >= len(region.plan.nodes)
-        if varying and (is_much or any(map(is_heavy, fixed))):
+        if varying and is_worth_splitting(region, varying, self.is_direct):
             raise _Replan(dataclasses.replace(self.policy, varying=self.policy.varying | varying))
 
     def _close(self, region: Region) -> None:

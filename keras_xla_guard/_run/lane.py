@@ -36,7 +36,9 @@ class Lane:
             return self._plain()
         if not engine.is_direct:
             return self.gated(signature)
-        return engine.program if is_ready else None
+        if is_ready:
+            return engine.program
+        return self._plain() if engine.takes_no_more_shapes else None
 
     def gated(self, signature: Hashable) -> FlatCall:
         call = self.engine.gated_call()

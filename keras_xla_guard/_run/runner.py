@@ -18,6 +18,7 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import StrictModeError
 from keras_xla_guard._run import user_errors
+from keras_xla_guard._run.collector import collector_paused
 from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.trace import Trace
 
@@ -136,7 +137,7 @@ class Runner:
         """Do the guard's own work. It applies nothing, so a fault in it costs only speed."""
         if self._fault is not None:
             return
-        with self._lock, tf_internals.unobserved():
+        with self._lock, tf_internals.unobserved(), collector_paused():
             self._thinking_since = time.perf_counter()
             try:
                 work()

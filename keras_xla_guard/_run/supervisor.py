@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.requests import name_of
@@ -15,10 +15,19 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._run.admission import Admission
+from keras_xla_guard._run.collector import collector_paused
 from keras_xla_guard._run.journal import Journal
 from keras_xla_guard._run.runner import Runner, fault_finding
 from keras_xla_guard._run.trace import MOST_OPS, Trace
 from keras_xla_guard._trace.importer import TooLargeError
+
+
+class _TraceKey(NamedTuple):
+    """TensorFlow makes several functions of one graph: for inference, and for each kind of tape."""
+
+    graph: Any
+    role: str
+    outputs: int
 
 
 class Supervisor:
@@ -26,13 +35,13 @@ class Supervisor:
         self.name, self._layer_names = name, layer_names
         self.calls = 0
         self._lock = threading.RLock()
-        self._traces: dict[Any, Trace] = {}
+        self._traces: dict[_TraceKey, Trace] = {}
         self.reset(options)
 
     def reset(self, options: Options) -> None:
         """Plan afresh. The traces stay, and with them the places in their random streams."""
         self.options = options
-        self._runners: dict[Any, Runner | None] = {}
+        self._runners: dict[_TraceKey, Runner | None] = {}
         self._journals: dict[str, Journal] = {}
         # The runners that have something to report, by name, the latest last.
         self._reporting: dict[str, dict[Runner, None]] = {}
@@ -40,22 +49,26 @@ class Supervisor:
         # A `tf.function` without a signature has a trace for each shape.
         self._admission = Admission(options)
 
-    def runner_for(self, traced: Any, role: str = "", only_marked: bool = False) -> Runner | None:
+    def runner_for(
+        self, traced: Any, role: str, outputs: int, only_marked: bool = False
+    ) -> Runner | None:
         if self.options.is_off:
             return None
         self.calls += 1
-        if traced not in self._runners:
-            with self._lock, tf_internals.unobserved():
-                if traced not in self._runners:
-                    self._runners[traced] = self._new_runner(traced, role, only_marked)
-        return self._runners[traced]
+        key = _TraceKey(traced, role, outputs)
+        if key not in self._runners:
+            with self._lock, tf_internals.unobserved(), collector_paused():
+                if key not in self._runners:
+                    self._runners[key] = self._new_runner(key, only_marked)
+        return self._runners[key]
 
-    def _new_runner(self, traced: Any, role: str, only_marked: bool) -> Runner | None:
+    def _new_runner(self, key: _TraceKey, only_marked: bool) -> Runner | None:
+        traced, role, _ = key
         try:
             reason = unsupported_situation(traced=traced)
             if not reason:
-                trace = self._traces.get(traced) or Trace(traced, only_marked)
-                self._traces[traced] = trace
+                trace = self._traces.get(key) or Trace(traced, only_marked)
+                self._traces[key] = trace
                 return Runner(trace, f"{self.name} ({role})" if role else self.name, self)
             finding = Finding("not-applicable", detail=reason)
         except TooLargeError:

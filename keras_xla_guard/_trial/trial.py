@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
@@ -57,13 +59,21 @@ def _digests(outputs: list[tf.Tensor], copies: Copies) -> list[Digest]:
 
 
 def _plain_digests(region: Region, inputs: list[tf.Tensor]) -> list[Digest]:
+    return _digests(*_run_plain(region, inputs))
+
+
+def _run_plain(region: Region, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Copies]:
+    """Grappler is not worth its time for one run, unless an op has no kernel as it stands."""
+    with contextlib.suppress(tf.errors.OpError):
+        copies = Copies(region, inputs)
+        return region.run_plain(copies.inputs, optimized=False), copies
     copies = Copies(region, inputs)
-    return _digests(region.run_plain(copies.inputs), copies)
+    return region.run_plain(copies.inputs, optimized=True), copies
 
 
 def _fails_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
     try:
-        region.run_plain(Copies(region, inputs).inputs)
+        _run_plain(region, inputs)
     except tf.errors.OpError:
         return True
     return False

@@ -12,7 +12,8 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.constants import named_constant_inputs
 from keras_xla_guard._graph.builder import own_inputs
 from keras_xla_guard._graph.evaluate import interpret, run_node
-from keras_xla_guard._graph.ir import Node, Value
+from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._partition.work import is_heavy
 from keras_xla_guard._trial.copies import Copies
 
 
@@ -29,6 +30,17 @@ def varying_ops(
         for first, second in itertools.combinations(sizes, 2)
     ]
     return min(filter(None, differences), key=len, default=set())
+
+
+def is_worth_splitting(region: Region, varying: Collection[Node], is_direct: bool) -> bool:
+    """A split saves compilations of the rest, but makes every step of a direct plan slower."""
+    fixed = [node for node in region.plan.nodes if node not in varying]
+    heavy, heavy_and_fixed = (
+        sum(map(is_heavy, Graph([], nodes, []).walk())) for nodes in (region.plan.nodes, fixed)
+    )
+    if is_direct:
+        return 2 * heavy_and_fixed >= max(heavy, 1)
+    return bool(heavy_and_fixed) or 4 * len(fixed) >= len(region.plan.nodes)
 
 
 def _sizes(

@@ -19,13 +19,13 @@ from keras_xla_guard._graph import attrs as attr_codec
 from keras_xla_guard._graph.builder import Builder, own_inputs
 from keras_xla_guard._graph.evaluate import SHAPE_ARITHMETIC, static_value
 from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._graph.knowledge import LARGEST_SIZE_VECTOR
 from keras_xla_guard._graph.sets import DisjointSets
 from keras_xla_guard._rewrite.templates import Declined, require, splice
 
 Handler = Callable[["At"], None]
 SOURCES: dict[str, Handler] = {}
 CONSUMERS: dict[str, Handler] = {}
-_LARGEST_SIZE_VECTOR = 16
 # Stand-ins for unknown dimensions, to see which entries of a shape follow the count.
 _PROBE_COUNTS, _PROBE_DIMENSION = (840, 1680), 11
 
@@ -124,7 +124,7 @@ class Walk:
 
 def _is_size(value: Value) -> bool:
     elements = value.shape.num_elements()
-    is_small = elements is not None and elements <= _LARGEST_SIZE_VECTOR
+    is_small = elements is not None and elements <= LARGEST_SIZE_VECTOR
     return is_small and (value.dtype.is_integer or value.dtype == tf.bool)
 
 

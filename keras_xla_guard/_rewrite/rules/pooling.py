@@ -9,11 +9,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._compat import xla_ops
-from keras_xla_guard._rewrite.registry import Op, require_constant, rule
+from keras_xla_guard._rewrite.registry import Op, Site, require_constant, rule
 from keras_xla_guard._rewrite.templates import Declined
 
 # The rewrite has a few ops for each position in the window.
 _LARGEST_WINDOW = 64
+# Up to here, it is also several times as fast on a CPU as XLA's own kernel.
+_LARGEST_FASTER_WINDOW = 9
 
 
 class Windows(NamedTuple):
@@ -39,6 +41,12 @@ class Windows(NamedTuple):
         return [list(offset) for offset in itertools.product(*map(range, self.sizes))]
 
 
+def _is_slow_on_a_cpu(site: Site) -> bool:
+    is_small = math.prod(site.node.attrs["ksize"].list.i) <= _LARGEST_FASTER_WINDOW
+    return is_small and site.obstacle is None and site.device_type == "CPU"
+
+
+@rule("MaxPoolGrad", finding="", when=_is_slow_on_a_cpu)
 @rule("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", finding="pooling-rewritten")
 def route_to_first_maximum(
     op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Tensor, *window: tf.Tensor
@@ -50,15 +58,20 @@ def route_to_first_maximum(
     rank = len(sizes)
     shape, pooled_shape = (tf.reshape(tf.shape(each), [rank]) for each in (x, grad))
     before, after = windows.margins(shape, pooled_shape)
-    # No maximum equals NaN, so the margins are never chosen.
-    padded = tf.pad(x, tf.stack([before, after], 1), constant_values=tf.cast(math.nan, x.dtype))
-    span = (pooled_shape - 1) * strides + 1
-    gaps = [stride - 1 for stride in strides]
-    is_open, total = tf.ones_like(grad, tf.bool), tf.zeros_like(padded, grad.dtype)
-    for offset in windows.offsets():
-        is_largest = tf.equal(tf.strided_slice(padded, offset, span + offset, strides), pooled)
-        share = tf.where(is_largest & is_open, grad, tf.zeros_like(grad))
-        is_open &= ~is_largest
+    margins = tf.stack([before, after], 1)
+    padded, is_real = tf.pad(x, margins), tf.pad(tf.ones_like(x, tf.bool), margins)
+    span, offsets = (pooled_shape - 1) * strides + 1, windows.offsets()
+    # Not found by comparing with `pooled`: XLA may compute `x` twice, and round it differently.
+    first, largest = tf.fill(pooled_shape, -1), tf.zeros_like(pooled)
+    for place, offset in enumerate(offsets):
+        view, counts = (
+            tf.strided_slice(each, offset, span + offset, strides) for each in (padded, is_real)
+        )
+        is_larger = counts & ((view > largest) | (first < 0))
+        first, largest = tf.where(is_larger, place, first), tf.where(is_larger, view, largest)
+    first, gaps = xla_ops.barrier(first), [stride - 1 for stride in strides]
+    zero, total = tf.zeros([], grad.dtype), tf.zeros_like(padded, grad.dtype)
+    for place, offset in enumerate(offsets):
         rest = shape + before + after - span - offset
-        total += xla_ops.pad(share, tf.zeros([], grad.dtype), offset, rest, gaps)
+        total += xla_ops.pad(tf.where(tf.equal(first, place), grad, zero), zero, offset, rest, gaps)
     return tf.slice(total, before, shape)

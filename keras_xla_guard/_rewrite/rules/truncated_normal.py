@@ -11,7 +11,8 @@ import math
 import tensorflow as tf
 
 from keras_xla_guard._rewrite.registry import Op, rule
-from keras_xla_guard._rewrite.rules.random import require_philox, scramble_seed_for_philox, unsigned
+from keras_xla_guard._rewrite.rules._philox import blocks_at, join, require_philox, unsigned
+from keras_xla_guard._rewrite.rules.random import scramble_seed_for_philox
 from keras_xla_guard._rewrite.templates import Declined, require
 
 _CUTOFF = 2.0
@@ -22,33 +23,15 @@ _BLOCKS_RESERVED = 64
 _PLANS = {tf.float32: (4, 3, 6e-7), tf.float64: (2, 5, 1e-14)}
 # In a larger draw, some candidate would be that near in too many steps.
 _LARGEST_DRAW = 2**20
-_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 
 
-def _low_bits(x: tf.Tensor, count: int = 32) -> tf.Tensor:
-    return tf.bitwise.bitwise_and(x, unsigned(2**count - 1))
-
-
-def _halves(x: tf.Tensor) -> list[tf.Tensor]:
-    return [_low_bits(x), tf.bitwise.right_shift(x, unsigned(32))]
-
-
-def _philox_blocks(key: tf.Tensor, counter: tf.Tensor, skips: tf.Tensor) -> list[tf.Tensor]:
-    """The four words at each of `skips`. XLA's generator gives only consecutive blocks."""
-    low = counter[0] + tf.cast(skips, tf.uint64)
-    high = counter[1] + tf.cast(low < counter[0], tf.uint64)
-    words, keys, xor = _halves(low) + _halves(high), _halves(key[0]), tf.bitwise.bitwise_xor
-    for _ in range(10):
-        low0, high0 = _halves(words[0] * unsigned(_MULTIPLIERS[0]))
-        low2, high2 = _halves(words[2] * unsigned(_MULTIPLIERS[1]))
-        words = [xor(xor(high2, words[1]), keys[0]), low2, xor(xor(high0, words[3]), keys[1]), low0]
-        keys = [_low_bits(k + unsigned(step)) for k, step in zip(keys, _KEY_STEPS, strict=True)]
-    return words
+def _low_bits(x: tf.Tensor, count: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_and(x, unsigned(2**count - 1, tf.uint32))
 
 
 def _normals(words: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:
     if dtype == tf.float64:
-        bits = [_low_bits(words[at], 20) * unsigned(2**32) + words[at + 1] for at in (0, 2)]
+        bits = [join(_low_bits(words[at], 20), words[at + 1]) for at in (0, 2)]
         uniform = [tf.cast(each, dtype) * 2.0**-52 for each in bits]
     else:
         bits = [tf.cast(_low_bits(word, 23), tf.int32) for word in words]
@@ -76,7 +59,7 @@ def keep_first_candidates(
     count = tf.cast(tf.reduce_prod(shape), tf.int32)
     groups = (count + group - 1) // group
     skips = tf.range(groups) * (group * _BLOCKS_RESERVED) + tf.range(blocks)[:, None]
-    normals = _normals(_philox_blocks(key, counter, skips), wide)
+    normals = _normals(blocks_at(key, counter, skips), wide)
     # A column for each group, with its candidates in the order of the stream.
     candidates = tf.reshape(tf.stack(normals, 1), [blocks * len(normals), groups])
     is_inside = tf.abs(candidates) < _CUTOFF
