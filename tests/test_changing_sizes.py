@@ -73,6 +73,26 @@ def test_the_part_that_varies_is_split_from_the_rest():
     assert fixed.in_xla and fixed.compilations == 1 and "varying-size" in ids(guarded)
 
 
+def test_a_step_that_cannot_change_plans_is_split_in_advance():
+    def function(labels):
+        drawn = tf.random.uniform_candidate_sampler(labels, 1, 3, True, 12, seed=1)[0]
+        rows, columns, _ = tf.nn.compute_accidental_hits(labels, drawn, 1)
+        hits = tf.reduce_sum(tf.cast(rows, tf.float32) * tf.cast(columns, tf.float32))
+        return tf.tanh(tf.fill([1, 3], hits) @ KERNEL)
+
+    guarded = run_both(function, *[np.int64([[n], [n + 1], [n]]) for n in range(6)])
+    (fixed,) = [stage for stage in only_function(guarded).stages if "MatMul" in stage.op_types]
+    assert fixed.in_xla and fixed.compilations == 1 and "varying-size" in ids(guarded)
+
+
+def test_a_step_whose_work_all_varies_stays_one_region():
+    def function(x):
+        return tf.reduce_sum(tf.tanh(tf.tanh(x @ KERNEL) @ KERNEL), 0, keepdims=True) @ KERNEL
+
+    calls = [normal(n, 3) for n in range(1, 5)]
+    assert compilations(run_both(function, *calls, signature=[tf.TensorSpec([None, 3])])) == [4]
+
+
 @pytest.mark.core
 def test_max_shapes_bounds_shapes_constants_and_traces():
     lengths = [normal(n) for n in range(1, 6)]

@@ -29,7 +29,7 @@ from keras_xla_guard._run.admission import Admission
 from keras_xla_guard._run.ladder import Ladder, give_up
 from keras_xla_guard._trial import trial
 from keras_xla_guard._trial.rehearsal import is_harmless, rehearse
-from keras_xla_guard._trial.varying import is_worth_splitting, varying_ops
+from keras_xla_guard._trial.varying import foreseeably_varying, is_worth_splitting, varying_ops
 from keras_xla_guard._trial.verdicts import Failed, Passed
 
 _CHANCES = 3
@@ -72,6 +72,9 @@ class Engine:
         self.is_pinned = False
         self._host = complete_device("/device:CPU:0", prepared.target.default_device)
         self._gates = Gates(self._host)
+        if self._has_streams:
+            # Its regions cannot be split later.
+            policy = dataclasses.replace(policy, varying=foreseeably_varying(prepared))
         self._adopt(policy)
 
     def _adopt(self, policy: Policy) -> None:

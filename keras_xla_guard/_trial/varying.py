@@ -14,6 +14,7 @@ from keras_xla_guard._graph.builder import own_inputs
 from keras_xla_guard._graph.evaluate import interpret, run_node
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._partition.work import is_heavy
+from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.copies import Copies
 
 
@@ -30,6 +31,20 @@ def varying_ops(
         for first, second in itertools.combinations(sizes, 2)
     ]
     return min(filter(None, differences), key=len, default=set())
+
+
+def foreseeably_varying(prepared: Prepared) -> frozenset[Node]:
+    """The ops that meet a size which an op outside XLA takes from the data, found without a run."""
+    unsized: set[Value] = set()
+    varying = set()
+    for node in prepared.graph.nodes:
+        obstacle = prepared.obstacles.get(node)
+        is_source = obstacle is not None and obstacle.id == "no-kernel"
+        is_source = is_source and all(value.shape.is_fully_defined() for value in node.inputs)
+        if is_source or not unsized.isdisjoint(node.inputs):
+            varying.add(node)
+            unsized.update(value for value in node.outputs if not value.shape.is_fully_defined())
+    return frozenset(varying - prepared.obstacles.keys())
 
 
 def is_worth_splitting(region: Region, varying: Collection[Node], is_direct: bool) -> bool:
