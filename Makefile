@@ -28,6 +28,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 
 benchmark: $(VENV)/ready
+	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[pretrained]" || echo "Going on without the pretrained model."
 	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
 
 $(VENV)/ready: setup.cfg

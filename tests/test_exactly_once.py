@@ -10,7 +10,7 @@ from support import assert_close, ids, normal, only_function, run_both
 from keras_xla_guard import guard
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._run import engine, plans, trace
 from keras_xla_guard._trial import trial
 
@@ -158,7 +158,7 @@ def test_a_tensorflow_whose_internals_have_moved_runs_plain(moved, expected, mon
     if moved == "a module":
         monkeypatch.setattr(tf_internals, "MISSING", "No module named 'record'")
     else:
-        monkeypatch.delattr(tf_internals.FunctionType, "_clone")
+        monkeypatch.delattr(function_hooks.FunctionType, "_clone")
     job = guarded_job()
     assert_close(job.outcome([job.step(batch) for batch in BATCHES]), expected)
     assert caplog.text.count("has moved something") == 1

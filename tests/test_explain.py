@@ -188,3 +188,11 @@ def test_the_manual_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert (tmp_path / "report.html").exists() and (tmp_path / "ir" / "index.json").exists()
+
+
+def test_an_example_that_fails_plain_says_so():
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), keras.layers.Embedding(3, 2)])
+    (function,) = explain(model, np.int32([[1, 7]])).functions
+    (finding,) = function.findings
+    assert finding.id == "example-fails" and "7 is not in [0, 3)" in finding.detail
+    assert not function.verified

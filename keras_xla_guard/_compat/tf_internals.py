@@ -1,4 +1,4 @@
-"""Every private TensorFlow name that the guard uses.
+"""The private names of TensorFlow's graphs and eager runtime that the guard uses.
 
 If a release has moved one of the modules, `MISSING` says which, and the guard runs plain.
 """
@@ -6,8 +6,6 @@ If a release has moved one of the modules, `MISSING` says which, and the guard r
 from __future__ import annotations
 
 import contextlib
-import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,20 +15,13 @@ MISSING = ""
 try:
     from tensorflow.core.framework import attr_value_pb2, function_pb2
     from tensorflow.python.eager import context, execute, record
-    from tensorflow.python.eager.polymorphic_function import concrete_function
     from tensorflow.python.framework import config, kernels, op_callbacks, op_def_registry
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-    from tensorflow.python.ops import (
-        control_flow_util,
-        gradients_util,
-        handle_data_util,
-        resource_variable_ops,
-    )
+    from tensorflow.python.ops import control_flow_util, handle_data_util
 except ImportError as error:
     MISSING = str(error)
 
-FunctionType = type(tf.function(lambda: None))
 FlatCall = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
@@ -186,173 +177,3 @@ def unobserved() -> Iterator[None]:
             yield
     finally:
         state.op_callbacks[:] = callbacks
-
-
-# Hooks on one `tf.function` object. No class or module is patched.
-
-
-def check_hookable(function: Any) -> None:
-    """Raises `AttributeError` before anything is hooked, if a name that is needed has moved."""
-    concrete = concrete_function.ConcreteFunction
-    for owner, names in (
-        (function, "_generate_tracing_options _call _function_cache _descriptor_cache _clone"),
-        (concrete, "_call_flat _select_forward_and_backward_functions function_type"),
-        (gradients_util, "PossibleTapeGradientTypes POSSIBLE_GRADIENT_TYPES_NONE"),
-        (record, "could_possibly_record stop_recording"),
-        (execute, "quick_execute"),
-        (context.context()._thread_local_data, "op_callbacks"),
-    ):
-        for name in names.split():
-            getattr(owner, name)
-
-
-def is_restored(function: Any) -> bool:
-    return type(function) is not FunctionType
-
-
-def function_arguments(function: Any) -> dict[str, Any]:
-    """What `tf.function` needs to make `function` again, without `jit_compile`."""
-    return {
-        "input_signature": function.input_signature,
-        "autograph": function._autograph,
-        "reduce_retracing": function._reduce_retracing,
-        "experimental_autograph_options": function._experimental_autograph_options,
-    }
-
-
-def around_tracing(function: Any, scope: Callable[[], Any]) -> None:
-    """Run each later trace of `function` inside the context manager `scope()`."""
-    generate = function._generate_tracing_options
-
-    def generate_with_scope(*args: Any, **kwargs: Any) -> Any:
-        options = generate(*args, **kwargs)
-        python_function = options.python_function
-
-        def traced(*inputs: Any, **named: Any) -> Any:
-            with scope():
-                return python_function(*inputs, **named)
-
-        options.python_function = tf.__internal__.decorator.make_decorator(python_function, traced)
-        return options
-
-    function._generate_tracing_options = generate_with_scope
-
-
-def around_calls(function: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    function._call = wrap(function._call)
-
-
-def on_each_trace(function: Any, hook: Callable[[Any], None]) -> None:
-    """Give `hook` every concrete function of `function`, present and future."""
-    for concrete in function._function_cache.values():
-        hook(concrete)
-    _on_cached(function._function_cache, hook)
-
-
-def _on_cached(cache: Any, hook: Callable[[Any], None]) -> None:
-    # The cache has slots, but the dict that it fills can be swapped for one that tells us.
-    class Watched(type(cache._primary)):  # type: ignore[misc]
-        def __setitem__(self, key: Any, concrete: Any) -> None:
-            super().__setitem__(key, concrete)
-            hook(concrete)
-
-    watched = Watched()
-    for key, concrete in cache._primary.items():
-        super(Watched, watched).__setitem__(key, concrete)
-    cache._primary = watched
-
-
-def on_each_method(function: Any, hook: Callable[[Any], None]) -> None:
-    """Give `hook` the copy that `function` makes for each object whose method it is."""
-
-    class Watched(weakref.WeakKeyDictionary):  # type: ignore[type-arg]
-        def __setitem__(self, instance: Any, method: Any) -> None:
-            super().__setitem__(instance, method)
-            hook(method)
-
-    function._descriptor_cache = Watched()
-
-
-def on_each_clone(function: Any, hook: Callable[[Any], None]) -> None:
-    """Give `hook` the copy of `function` that `strategy.run` makes and calls in its place."""
-    clone = function._clone
-
-    def clone_and_tell(python_function: Any) -> Any:
-        copy = clone(python_function=python_function)
-        hook(copy)
-        return copy
-
-    function._clone = clone_and_tell
-
-
-def on_enclosing_trace(hook: Callable[[Any], None]) -> None:
-    """Give `hook` the outermost concrete function now being traced, once it is finished."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function and graph.outer_graph.building_function:
-        graph = graph.outer_graph
-    # Replicas are traced on threads of their own, so the tracer may be on another stack.
-    for top in sys._current_frames().values():
-        frame: Any = top
-        while frame is not None:
-            if frame.f_code.co_name == "_maybe_define_function":
-                names = frame.f_locals
-                cache = names["tracing_options"].function_cache
-                if names.get("func_graph") is graph and cache is not None:
-                    if not getattr(graph, "_xla_guard_awaited", False):
-                        graph._xla_guard_awaited = True
-                        _on_cached(cache, _only_for(graph, hook))
-                    return
-            frame = frame.f_back
-
-
-def _only_for(graph: Any, hook: Callable[[Any], None]) -> Callable[[Any], None]:
-    return lambda concrete: hook(concrete) if concrete.graph is graph else None
-
-
-def redirect_eager_calls(
-    concrete: Any, runner_for: Callable[[Any, str, int], FlatCall | None], role: str = ""
-) -> None:
-    """Run eager calls of `concrete`, and of its tape gradients, through `runner_for`.
-
-    That takes the graph, its role and the number of outputs, to which a tape's gradient adds. A
-    runner of None means plain. The guard never changes the graph, so it saves and nests as before.
-    """
-    if "_call_flat" in vars(concrete):
-        return
-    plain_call = concrete._call_flat
-
-    def call_flat(tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
-        if not context.executing_eagerly():
-            return plain_call(tensor_inputs, captured_inputs)
-        inputs = tensor_inputs + captured_inputs
-        tapes = gradients_util.POSSIBLE_GRADIENT_TYPES_NONE
-        if record.could_possibly_record():
-            for variable in concrete.graph.variables:
-                resource_variable_ops.variable_accessed(variable)
-            tapes = gradients_util.PossibleTapeGradientTypes(inputs)
-        if tapes == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
-            run = runner_for(concrete.graph, role, len(concrete.function_type.flat_outputs))
-            if run is None:
-                return plain_call(tensor_inputs, captured_inputs)
-            outputs = run(inputs)
-            _restore_handle_data(concrete.function_type, outputs)
-            return concrete.function_type.pack_output(outputs)
-        pair = concrete._select_forward_and_backward_functions(inputs, tapes, True)
-        forward, inputs = pair.forward()
-        run = runner_for(forward.graph, role or "forward", len(forward.function_type.flat_outputs))
-        if run is None:
-            return plain_call(tensor_inputs, captured_inputs)
-        redirect_eager_calls(pair._functions._backward, runner_for, "backward")
-        with record.stop_recording():
-            outputs = run(inputs)
-        _restore_handle_data(forward.function_type, outputs)
-        pair.record(outputs)
-        return concrete.function_type.pack_output(outputs)
-
-    concrete._call_flat = call_flat
-
-
-def _restore_handle_data(function_type: Any, outputs: list[tf.Tensor]) -> None:
-    for output, output_type in zip(outputs, function_type.flat_outputs, strict=False):
-        if output_type.dtype._handle_data:
-            handle_data_util.set_handle_data(output, output_type.dtype._handle_data.shape_inference)

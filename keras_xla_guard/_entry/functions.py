@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._options import Options
@@ -23,7 +23,7 @@ _SUPERVISOR = "_xla_guard_supervisor"
 
 
 def supervisor_of(function: Any) -> Supervisor | None:
-    is_function = isinstance(function, tf_internals.FunctionType)
+    is_function = isinstance(function, function_hooks.FunctionType)
     return vars(function).get(_SUPERVISOR) if is_function else None
 
 
@@ -59,8 +59,8 @@ def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> 
             supervisor.reset(options)
         return function
     name = function_name(function)
-    if isinstance(function, tf_internals.FunctionType) and not tf_internals.is_restored(function):
-        tracing = {**tf_internals.function_arguments(function), **tracing}
+    if function_hooks.has_python_source(function):
+        tracing = {**function_hooks.function_arguments(function), **tracing}
         function = function.python_function
     elif isinstance(function, tf.types.experimental.Callable):
         function = _calling(function)
@@ -84,21 +84,21 @@ def supervise(function: Any, supervisor: Supervisor) -> None:
         return
     copies = functools.partial(supervise, supervisor=supervisor)
     try:
-        tf_internals.check_hookable(function)
-        tf_internals.around_tracing(function, layers.noting_layers)
+        function_hooks.check_hookable(function)
+        function_hooks.around_tracing(function, layers.noting_layers)
         shortcuts = Shortcuts(function)
-        tf_internals.around_calls(function, functools.partial(_watching, supervisor, shortcuts))
-        tf_internals.on_each_trace(function, lambda _: shortcuts.forget())
-        tf_internals.on_each_trace(function, functools.partial(_redirect, supervisor.runner_for))
-        tf_internals.on_each_method(function, copies)
-        tf_internals.on_each_clone(function, copies)
+        function_hooks.around_calls(function, functools.partial(_watching, supervisor, shortcuts))
+        function_hooks.on_each_trace(function, lambda _: shortcuts.forget())
+        function_hooks.on_each_trace(function, functools.partial(_redirect, supervisor.runner_for))
+        function_hooks.on_each_method(function, copies)
+        function_hooks.on_each_clone(function, copies)
     except (AttributeError, ImportError, TypeError) as error:
         detail = f"TensorFlow {tf.__version__} has moved something that the guard needs ({error})."
         supervisor.note(Finding("not-applicable", detail=detail))
 
 
 def _redirect(runner_for: Callable[..., Any], concrete: Any) -> None:
-    tf_internals.redirect_eager_calls(concrete, runner_for)
+    function_hooks.redirect_eager_calls(concrete, runner_for)
 
 
 def _watching(
@@ -129,6 +129,6 @@ def _inside_another_function(supervisor: Supervisor) -> Iterator[None]:
         return
     strategies.note_strategy(tf.compat.v1.get_default_graph())
     runner_for = functools.partial(supervisor.runner_for, only_marked=True)
-    tf_internals.on_enclosing_trace(functools.partial(_redirect, runner_for))
+    function_hooks.on_enclosing_trace(functools.partial(_redirect, runner_for))
     with tf.name_scope(markers.INSIDE):
         yield

@@ -6,7 +6,7 @@ import types
 import weakref
 from typing import Any
 
-from keras_xla_guard._compat import keras_internals, tf_internals
+from keras_xla_guard._compat import function_hooks, keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry.functions import supervise, supervisor_of
 from keras_xla_guard._options import Options
@@ -70,16 +70,16 @@ def _tf_functions_in(function: Any) -> list[Any]:
     reached = {id(function): function}
     pending = [function]
     for current in pending:
-        if isinstance(current, tf_internals.FunctionType):
+        if isinstance(current, function_hooks.FunctionType):
             inner = [current.python_function]
         else:
             inner = [_content(cell) for cell in getattr(current, "__closure__", None) or ()]
         for each in inner:
-            is_function = isinstance(each, types.FunctionType | tf_internals.FunctionType)
+            is_function = isinstance(each, types.FunctionType | function_hooks.FunctionType)
             if is_function and id(each) not in reached:
                 reached[id(each)] = each
                 pending.append(each)
-    return [each for each in pending if isinstance(each, tf_internals.FunctionType)]
+    return [each for each in pending if isinstance(each, function_hooks.FunctionType)]
 
 
 def _content(cell: Any) -> Any:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import dry_calls, tf_internals
+from keras_xla_guard._compat import dry_calls, function_hooks
 from keras_xla_guard._trace.layers import noting_layers
 
 
@@ -55,8 +55,8 @@ def _as_keras_feeds_it(value: Any) -> Any:
 
 def trace_function(function: Any, examples: tuple[Any, ...], tracing: dict[str, Any]) -> TracedStep:
     """`tracing` holds arguments of `tf.function`."""
-    if isinstance(function, tf_internals.FunctionType) and not tf_internals.is_restored(function):
-        tracing = {**tf_internals.function_arguments(function), **tracing}
+    if function_hooks.has_python_source(function):
+        tracing = {**function_hooks.function_arguments(function), **tracing}
         return _trace(tf.function(function.python_function, **tracing), examples)
     if not isinstance(function, tf.types.experimental.Callable):
         return _trace(tf.function(function, **tracing), examples)
@@ -76,6 +76,6 @@ def trace_function(function: Any, examples: tuple[Any, ...], tracing: dict[str, 
 
 
 def _trace(function: Any, arguments: tuple[Any, ...]) -> TracedStep:
-    tf_internals.around_tracing(function, noting_layers)
+    function_hooks.around_tracing(function, noting_layers)
     concrete = function.get_concrete_function(*arguments)
     return TracedStep(concrete, dry_calls.flat_inputs(function, concrete, arguments))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.target import is_present
 from keras_xla_guard._explain.stand_ins import stand_in_inputs
 from keras_xla_guard._graph.ir import Graph
@@ -18,7 +19,7 @@ from keras_xla_guard._run.engine import Engine
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.lowering import lowering_failure
 from keras_xla_guard._trial.rehearsal import rehearse
-from keras_xla_guard._trial.verdicts import Failed
+from keras_xla_guard._trial.verdicts import Failed, PlainFails
 
 
 class Survey(Engine):
@@ -58,6 +59,9 @@ class Survey(Engine):
     def _fail(self, region: Region, failure: Failed) -> None:
         # No other inputs will come to give it a second chance.
         super()._fail(region, dataclasses.replace(failure, may_be_chance=False))
+
+    def _fails_plain(self, failure: PlainFails) -> None:
+        self._note("example-fails", f"TensorFlow said: {errors.gist(failure.message)}")
 
     def _run_plain(
         self, region: Region, inputs: list[tf.Tensor], is_wanted: bool

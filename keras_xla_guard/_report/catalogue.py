@@ -194,6 +194,14 @@ KINDS = {
         "Pad batches to a few fixed lengths, or raise max_shapes.",
         is_warning=True,
     ),
+    "example-fails": Kind(
+        "note",
+        "The example fails without XLA too",
+        "Plain TensorFlow raises an error on the example inputs, so XLA is not the cause.",
+        "Checked only that the step can be lowered for XLA, and compared no results.",
+        "Pass inputs that the model accepts.",
+        is_warning=True,
+    ),
     "not-verified": Kind(
         "note",
         "A region was not verified",

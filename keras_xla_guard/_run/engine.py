@@ -30,7 +30,7 @@ from keras_xla_guard._run.ladder import Ladder, give_up
 from keras_xla_guard._trial import trial
 from keras_xla_guard._trial.rehearsal import is_harmless, rehearse
 from keras_xla_guard._trial.varying import foreseeably_varying, is_worth_splitting, varying_ops
-from keras_xla_guard._trial.verdicts import Failed, Passed
+from keras_xla_guard._trial.verdicts import Failed, Passed, PlainFails
 
 _CHANCES = 3
 _LARGEST_SAMPLE_BYTES = 256 << 20
@@ -199,6 +199,8 @@ class Engine:
         verdict = trial.run_trial(region, inputs, self.plan, self._options.verify)
         if isinstance(verdict, Failed):
             self._fail(region, verdict)
+        if isinstance(verdict, PlainFails):
+            self._fails_plain(verdict)
         if not isinstance(verdict, Passed):
             return None
         if self._options.verify and not verdict.is_verified:
@@ -209,6 +211,9 @@ class Engine:
         self._gates.approve(region, inputs)
         admission.approved.add(key)
         return verdict.outputs
+
+    def _fails_plain(self, failure: PlainFails) -> None:
+        """The step itself is about to raise that error."""
 
     def _fail(self, region: Region, failure: Failed) -> None:
         record = self.records[region]

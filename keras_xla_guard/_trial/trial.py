@@ -22,8 +22,8 @@ def run_trial(region: Region, inputs: list[tf.Tensor], plan: Plan, verify: bool)
         expected = _plain_digests(region, inputs) if verify else None
     except (tf.errors.ResourceExhaustedError, MemoryError):
         pass
-    except tf.errors.OpError:
-        return PlainFails()
+    except tf.errors.OpError as error:
+        return PlainFails(error.message)
     try:
         copies = Copies(region, inputs)
         outputs, failed_check = region.run_compiled(copies.inputs)
@@ -36,13 +36,11 @@ def run_trial(region: Region, inputs: list[tf.Tensor], plan: Plan, verify: bool)
     except (tf.errors.ResourceExhaustedError, MemoryError):
         return Passed(None, is_verified=False)
     except tf.errors.OpError as error:
-        if expected is None and _fails_plain(region, inputs):
-            return PlainFails()
-        return compile_errors.explain(region, inputs, error.message)
-    if expected is None and _fails_plain(region, inputs):
-        return PlainFails()
+        in_plain = _plain_failure(region, inputs) if expected is None else None
+        return in_plain or compile_errors.explain(region, inputs, error.message)
+    in_plain = _plain_failure(region, inputs) if expected is None else None
     detail = "Its form for XLA does not cover these inputs."
-    return Failed("unsafe-op", detail, failed_check, may_be_chance=True)
+    return in_plain or Failed("unsafe-op", detail, failed_check, may_be_chance=True)
 
 
 def compiled_outputs(region: Region, inputs: list[tf.Tensor]) -> list[tf.Tensor] | None:
@@ -71,12 +69,12 @@ def _run_plain(region: Region, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor]
     return region.run_plain(copies.inputs, optimized=True), copies
 
 
-def _fails_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
+def _plain_failure(region: Region, inputs: list[tf.Tensor]) -> PlainFails | None:
     try:
         _run_plain(region, inputs)
-    except tf.errors.OpError:
-        return True
-    return False
+    except tf.errors.OpError as error:
+        return PlainFails(error.message)
+    return None
 
 
 def _compare(

@@ -20,6 +20,8 @@ class Passed:
 class PlainFails:
     """These inputs say nothing about XLA."""
 
+    message: str
+
 
 @dataclasses.dataclass(frozen=True)
 class Failed:

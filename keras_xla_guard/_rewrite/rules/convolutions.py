@@ -1,4 +1,4 @@
-"""Convolutions that XLA compiles badly for a CPU: up to forty times slower than plain kernels."""
+"""Convolutions that XLA compiles badly for a CPU, as arithmetic that it compiles well."""
 
 from __future__ import annotations
 
