@@ -96,6 +96,22 @@ def test_filter_gradients_leave_xla_for_one_more_region(determinism):
     assert only_function(model).regions == 2
 
 
+def test_a_job_that_ends_during_a_race_says_so(clock):
+    clock[0].update({None: 4, ALL: 2})
+    step, _ = loop(guard, steps=12)
+    assert "still-timing" in ids(step) and "plan-chosen" not in ids(step)
+
+
+def test_a_job_that_grows_long_is_compiled_after_few_timed_steps(clock):
+    clock[0].update({None: 1e-3, ALL: 5e-4})
+    model = guard(small_model())
+    for _ in range(2):
+        model.fit(X, Y, batch_size=1, epochs=6, verbose=0)
+    assert ids(model) == {"too-short"} and len(clock[1]) < 25
+    model.fit(X, Y, batch_size=1, epochs=100, verbose=0)
+    assert ids(model) == {"plan-chosen"} and only_function(model).regions == 1
+
+
 def test_a_race_sees_through_noise_and_changing_shapes():
     generator, race = np.random.default_rng(0), Race()
     for step in range(150):
@@ -136,6 +152,7 @@ def test_the_same_architecture_is_timed_once(clock):
     clock[1].clear()
     step, _ = loop(guard)
     assert set(clock[1]) == {None} and len(clock[1]) < 10
+    assert any("as timed before" in finding.detail for finding in only_function(step).findings)
     assert any(
         "MatMul" in stage.op_types for stage in only_function(step).stages if not stage.in_xla
     )

@@ -93,7 +93,7 @@ def test_a_correct_model_raises_no_false_alarm(policy):
 
 
 def test_too_little_memory_to_verify_is_a_finding(monkeypatch):
-    def exhausted(region, inputs):
+    def exhausted(region, inputs, optimized):
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
 
     monkeypatch.setattr(Region, "run_plain", exhausted)

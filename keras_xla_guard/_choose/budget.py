@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import statistics
-from collections.abc import Callable
+from typing import Protocol
 
 # A first estimate of a compilation with its trial, until one has been measured.
 _SECONDS_PER_PLAN, _SECONDS_PER_OP = 0.3, 0.004
@@ -15,12 +15,20 @@ _STEPS_TO_MEASURE = 3
 _STEPS_OF_A_LONG_LOOP = 8
 
 
+class Job(Protocol):
+    # The steps so far.
+    calls: int
+
+    def calls_left(self) -> float | None: ...
+
+
 class Budget:
-    def __init__(self, ops: int, calls_left: Callable[[], float | None]) -> None:
-        self._calls_left = calls_left
+    def __init__(self, ops: int, job: Job) -> None:
+        self._job = job
         self.next_cost = _SECONDS_PER_PLAN + _SECONDS_PER_OP * ops
         self._recent: collections.deque[float] = collections.deque(maxlen=9)
-        self.steps, self._elapsed = 0, 0.0
+        # The steps that were timed.
+        self.steps = 0
         # Whether the last job that said how long it is was too short.
         self.is_known_to_be_short = False
 
@@ -29,15 +37,15 @@ class Budget:
         # The first step also sets the function up.
         if self.steps > 1:
             self._recent.append(seconds)
-            self._elapsed += seconds
 
     @property
     def step_seconds(self) -> float:
-        return statistics.median(self._recent) if self._recent else 0.0
+        # The low median, so that one stall among two steps does not make a job look long.
+        return statistics.median_low(self._recent) if self._recent else 0.0
 
     def allows(self, spent: float | None) -> bool:
         """`spent` is what earlier plans have cost, or None for the first."""
-        calls, is_measured = self._calls_left(), self.steps >= _STEPS_TO_MEASURE
+        calls, is_measured = self._job.calls_left(), self.steps >= _STEPS_TO_MEASURE
         self.is_known_to_be_short = calls is not None and (
             is_measured or calls < _STEPS_OF_A_LONG_LOOP
         )
@@ -46,7 +54,7 @@ class Budget:
         if calls is None and spent is None:
             return self.steps >= _STEPS_OF_A_LONG_LOOP
         # A job that has already taken a while, perhaps as many short calls, will likely go on.
-        ahead = max((calls or 0) * self.step_seconds, 4 * self._elapsed)
+        ahead = max(calls or 0, 4 * self._job.calls) * self.step_seconds
         if spent is None:
             return self.next_cost <= _FIRST_SHARE * ahead
         return spent + self.next_cost <= _TOTAL_SHARE * ahead

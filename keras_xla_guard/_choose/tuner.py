@@ -12,6 +12,7 @@ from keras_xla_guard._rewrite.prepare import Prepared
 
 # A challenger must win by more than the timing can be trusted.
 _MARGIN = 0.98
+_STEPS_ALWAYS_TIMED = 16
 # The other candidates give ops back to plain kernels, which a plan this far ahead has beaten.
 _FAR_AHEAD = 1 / 1.5
 
@@ -30,7 +31,7 @@ class Tuner:
         # Each plan's step time, as a share of the plain graph's.
         self.shares: dict[Choice, float] = {None: 1.0}
         self.plain_seconds = 0.0
-        self.is_settled = False
+        self.is_settled = self.is_recalled = False
         self.challenger: Choice = None
         self._race: Race | None = None
         self._untried: list[str] = []
@@ -44,10 +45,14 @@ class Tuner:
     def is_racing(self) -> bool:
         return self._race is not None
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether only a longer job can bring another race, so that few steps need timing."""
+        return self._race is None and self.budget.steps >= _STEPS_ALWAYS_TIMED
+
     def choose(self) -> Choice:
         """The plan for the next step."""
-        steps = self.budget.steps
-        if self._race is None and not self.is_settled and (steps < 16 or steps % 16 == 0):
+        if self._race is None and not self.is_settled:
             self._start_race()
         return self.challenger if self._race and self._race.turn else self.champion
 
@@ -69,7 +74,7 @@ class Tuner:
         self._race, self._spent_before = Race(), self._spent()
 
     def settle(self, shares: dict[Choice, float]) -> None:
-        self.shares, self.is_settled = shares, True
+        self.shares, self.is_settled, self.is_recalled = shares, True, True
         self.champion = min(shares, key=shares.__getitem__)
 
     def record(self, choice: Choice, signature: Hashable, seconds: float) -> bool:

@@ -262,7 +262,8 @@ KINDS = {
         "The plan cache could not be used",
         "The cache_dir could not be read or written.",
         "Planned from scratch.",
-        "Check the folder's permissions. Its files are safe to delete.",
+        "A damaged entry is replaced once a plan is chosen. Otherwise, check that cache_dir is a "
+        "folder that you may write to.",
         is_warning=True,
     ),
     "too-short": Kind(
@@ -272,11 +273,18 @@ KINDS = {
         "Ran the function in plain TensorFlow. It is compiled if it goes on being called.",
         f'{_NOTHING} mode="xla" compiles at the first step.',
     ),
+    "still-timing": Kind(
+        "note",
+        "No plan has been chosen yet",
+        "The job has not run enough steps to tell which plan is faster.",
+        "Ran some steps on each plan. The timing goes on if the function is called again.",
+        f'{_NOTHING} mode="xla" compiles as much as it can, without timing.',
+    ),
     "plan-chosen": Kind(
         "note",
         "A plan was chosen",
         "XLA is not always the fastest way to run a step.",
-        "Settled on the plan that is named above.",
+        "Runs the steps on that plan from now on.",
         f'{_NOTHING} mode="xla" compiles as much as it can, without timing.',
     ),
 }

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from typing import Protocol
 
-from keras_xla_guard._choose import candidates, memory
-from keras_xla_guard._choose.budget import Budget
+from keras_xla_guard._choose import candidates, memory, outcome
+from keras_xla_guard._choose.budget import Budget, Job
 from keras_xla_guard._choose.candidates import Choice
 from keras_xla_guard._choose.tuner import Tuner
 from keras_xla_guard._diagnose import hazards
@@ -27,13 +26,11 @@ from keras_xla_guard._run.trace import Trace
 _STEPS_OF_A_SHORT_JOB = 100
 
 
-class Driver(Host, Protocol):
+class Driver(Host, Job, Protocol):
     name: str
     seconds: float
 
     def announce(self) -> None: ...
-
-    def calls_left(self) -> float | None: ...
 
 
 class Plans:
@@ -47,7 +44,7 @@ class Plans:
         self._steps, self._fixed = 0, None if options.mode == "auto" else frozenset[str]()
         self.tuner: Tuner | None = None
         if options.mode == "auto" and not self._reason_for_fixed_rule():
-            budget = Budget(sum(1 for _ in trace.graph.walk()), driver.calls_left)
+            budget = Budget(sum(1 for _ in trace.graph.walk()), driver)
             known = self._entry.shares if self._entry and self._entry.shares else None
             self.tuner = Tuner(budget, lambda: self._prepared[0], lambda: driver.seconds, known)
             if known and self._stored:
@@ -132,7 +129,7 @@ class Plans:
         """Changes whenever the report may have."""
         engine = self.lanes[self.best].engine if self.best in self.lanes else None
         state = engine and (id(engine.plan), engine.trials, len(engine.notes))
-        return state, self.best, len(self._notes), self._verdict() is None
+        return state, self.best, len(self._notes), getattr(self._verdict(), "id", None)
 
     def report(self) -> FunctionReport:
         name, lane = self._driver.name, self.lanes.get(self.best)
@@ -154,23 +151,14 @@ class Plans:
 
     def _verdict(self) -> Finding | None:
         tuner, name = self.tuner, candidates.name_of(self.best)
-        if self._options.mode != "auto" or self.is_racing:
+        if self._options.mode != "auto":
             return None
+        if tuner is not None and tuner.is_racing:
+            return Finding("still-timing", detail=outcome.so_far(tuner, self._driver.seconds))
         if tuner is None and self._fixed is not None:
             reason = self._reason_for_fixed_rule()
             return Finding("plan-chosen", detail=f"Chose {name} by a fixed rule, as {reason}.")
         if tuner is None or not tuner.has_started:
             is_short = tuner is None or tuner.budget.is_known_to_be_short
             return Finding("too-short") if is_short else None
-        return Finding("plan-chosen", detail=_outcome(tuner, self._driver.seconds))
-
-
-def _outcome(tuner: Tuner, cost: float) -> str:
-    name, spent = candidates.name_of(tuner.champion), f"Start-up took {cost:.1f} s"
-    share = min((share for choice, share in tuner.shares.items() if choice is not None), default=1)
-    speed = f"{1 / share:.2f} times as fast"
-    if tuner.champion is None:
-        return f"Chose {name}: XLA was at best {speed}. {spent}."
-    saving = (1 - share) * tuner.plain_seconds
-    payback = f", which is won back by step {math.ceil(cost / saving):,}" if saving > 0 else ""
-    return f"Chose {name}: {speed} as the plain graph. {spent}{payback}."
+        return Finding("plan-chosen", detail=outcome.in_words(tuner, self._driver.seconds))

@@ -23,6 +23,8 @@ from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.trace import Trace
 
 _MOST_ROUTES = 1024
+# Between races, one step in this many is timed. A prime, since shapes often come in cycles.
+_TIMING_STRIDE = 17
 
 
 class Owner(Protocol):
@@ -49,6 +51,7 @@ class Runner:
         self._latest: Plans | None = None
         # For each setting and signature once the choice is made, and for each plan before that.
         self._routes: dict[Hashable, FlatCall] = {}
+        self._between_races: dict[Hashable, FlatCall] = {}
         self._fault: Finding | None = None
         self._published: object = None
         self.calls, self._calls_before = 0, owner.calls - 1
@@ -62,7 +65,10 @@ class Runner:
             inputs = inputs + trace.streams.counters
         signature = tuple([tf_internals.shape_tuple(inputs[index]) for index in trace.unsized])
         setting = tf_internals.is_deterministic(), tf_internals.device_scope()
-        route = self._routes.get((setting, signature)) or self._find(setting, signature, inputs)
+        route = self._routes.get((setting, signature))
+        if route is None and self.calls % _TIMING_STRIDE:
+            route = self._between_races.get((setting, signature))
+        route = route or self._find(setting, signature, inputs)
         try:
             return route(inputs)
         except tf.errors.OpError as error:
@@ -92,9 +98,13 @@ class Runner:
                 self.trace.plain if choice is None else plans.lane(choice).route(inputs, signature)
             )
             if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
+                self.plan_changed()
             if route is not None:
                 self._routes[key] = route
+        if plans.is_racing or plans.is_settled:
+            self._between_races.clear()
+        elif route is not None and plans.tuner is not None and plans.tuner.is_waiting:
+            self._between_races[setting, signature] = route
         if choice is None and (plans.is_settled or self.calls <= 4):
             self.progressed(is_final=True)
         route = route or self.trace.plain
@@ -113,8 +123,7 @@ class Runner:
                 self.progressed(is_final=True)
 
         def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-            # Waiting stalls a GPU, so between races only the first few steps do.
-            waits = self.trace.is_asynchronous and (tuner.is_racing or tuner.budget.steps < 16)
+            waits = self.trace.is_asynchronous
             if waits:
                 tf.test.experimental.sync_devices()
             start, spent = time.perf_counter(), self.seconds
@@ -142,7 +151,7 @@ class Runner:
             try:
                 work()
             except StrictModeError:
-                self._routes.clear()
+                self.plan_changed()
                 self._published = None
                 raise
             except Exception as error:
@@ -156,7 +165,7 @@ class Runner:
 
     def _give_up(self, error: Exception) -> None:
         self._fault = fault_finding(error)
-        self._routes.clear()
+        self.plan_changed()
         for lane in (lane for plans in self._plans.values() for lane in plans.lanes.values()):
             if lane.engine.is_pinned:
                 lane.engine.close_all()
@@ -164,6 +173,7 @@ class Runner:
 
     def plan_changed(self) -> None:
         self._routes.clear()
+        self._between_races.clear()
 
     def progressed(self, is_final: bool) -> None:
         plans = self._latest
