@@ -21,6 +21,7 @@ import tensorflow as tf
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._options import Options
+from keras_xla_guard._run.collector import collector_paused
 from keras_xla_guard._run.engine import Engine
 from keras_xla_guard._run.trace import Trace
 
@@ -85,9 +86,10 @@ def nested_step(depth: int) -> Any:
 
 def plan(concrete: Any) -> Engine:
     """All that the guard does before its first trial. Nothing is compiled."""
-    trace, options = Trace(concrete.graph), Options(mode="xla")
-    target = trace.target([tf.zeros((2, _WIDTH)), *concrete.captured_inputs])
-    return Engine(*trace.prepare(target, options), options, announce=lambda: None)
+    with collector_paused():  # As in a real step.
+        trace, options = Trace(concrete.graph), Options(mode="xla")
+        target = trace.target([tf.zeros((2, _WIDTH)), *concrete.captured_inputs])
+        return Engine(*trace.prepare(target, options), options, announce=lambda: None)
 
 
 def _count_ops(concrete: Any) -> int:

@@ -48,8 +48,8 @@ def loop(wrap, steps=70):
 @pytest.mark.parametrize(
     "times, winner",
     [
-        ((4, 3, 3.5), "XLA"),
-        ((4, 3, 1), "XLA without matrix products"),
+        ((4, 3.2, 3.5), "XLA"),
+        ((4, 3.2, 1), "XLA without matrix products"),
         ((2, 3, 4), "the plain graph"),
     ],
 )
@@ -147,7 +147,7 @@ def test_under_determinism_no_clock_decides(clock, determinism):
 
 
 def test_the_same_architecture_is_timed_once(clock):
-    clock[0].update({None: 4, ALL: 3, NO_PRODUCTS: 1})
+    clock[0].update({None: 4, ALL: 3.2, NO_PRODUCTS: 1})
     loop(guard)
     clock[1].clear()
     step, _ = loop(guard)

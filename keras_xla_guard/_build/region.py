@@ -60,7 +60,7 @@ class Region:
         return tf_internals.function_caller(self.plain.name, len(self.graph.results), False)
 
     @functools.cached_property
-    def _launch(self) -> Function:
+    def launch(self) -> Function:
         return launcher(self.xla, self.lowered.graph.args, self.plan.colour.device)
 
     def key(self, inputs: list[tf.Tensor]) -> Hashable:
@@ -78,7 +78,7 @@ class Region:
     def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Node | None]:
         """Returns the outputs, and the op whose check failed, if one did."""
         with self.compiling():
-            *outputs, _, number = self._launch([inputs[index] for index in self.lowered.used])
+            *outputs, _, number = self.launch([inputs[index] for index in self.lowered.used])
             failed = int(number)
         return outputs, self.lowered.checks.owners[failed - 1] if failed else None
 

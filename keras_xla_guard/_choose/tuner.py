@@ -14,7 +14,7 @@ from keras_xla_guard._rewrite.prepare import Prepared
 _MARGIN = 0.98
 _STEPS_ALWAYS_TIMED = 16
 # The other candidates give ops back to plain kernels, which a plan this far ahead has beaten.
-_FAR_AHEAD = 1 / 1.5
+_FAR_AHEAD = 1 / 1.3
 
 
 class Tuner:

@@ -64,13 +64,12 @@ class Containers:
         # For a container of containers, one of its items.
         self._inner: dict[Value, Value] = {}
         self._by_root: dict[Value, Container] = {}
-        graphs = list(graph.graphs())
-        for inner in graphs:
-            for node in inner.nodes:
-                self._link(node)
-        for inner in graphs:
-            for node in inner.args + inner.nodes:
-                self._collect(inner, node)
+        graphs = graph.graphs()
+        nodes = [(g, node) for g in graphs for node in g.args + g.nodes if _has_a_variant(node)]
+        for _, node in nodes:
+            self._link(node)
+        for inner, node in nodes:
+            self._collect(inner, node)
 
     def __iter__(self) -> Iterator[Container]:
         return iter(self._by_root.values())
@@ -137,6 +136,10 @@ class Containers:
             each.nodes.append(node)
             each.stores += [Site(graph, node, place) for place in stored]
             each.loads += [Site(graph, node, port) for port in loaded]
+
+
+def _has_a_variant(node: Node) -> bool:
+    return tf.variant in node.dtypes or tf.variant in [value.dtype for value in node.inputs]
 
 
 def _store_places(node: Node) -> range:

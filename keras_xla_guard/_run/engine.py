@@ -15,10 +15,11 @@ import tensorflow as tf
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.program import build_program
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._build.whole_step import whole_step_call
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.constants import constant_inputs
 from keras_xla_guard._diagnose.target import complete_device
-from keras_xla_guard._graph.emit import Function
 from keras_xla_guard._graph.ir import Node, Value, ancestors
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
@@ -95,7 +96,7 @@ class Engine:
     regions: dict[RegionPlan, Region]
     # Whether a step's signature settles every region's shapes, so that no gate is needed.
     is_direct: bool
-    _program: Function | None
+    _program: FlatCall | None
 
     def _region(self, wanted: RegionPlan, plan: Plan, policy: Policy) -> Region:
         padded = plan.padded.intersection(wanted.walk())
@@ -111,17 +112,18 @@ class Engine:
         return self._by_content[content]
 
     @property
-    def program(self) -> Function:
+    def program(self) -> FlatCall:
         if self._program is None:
-            graph, is_gated = self.prepared.graph, not self.is_direct
-            self._program = build_program(graph, self.plan, self.regions, self._host, is_gated)
+            parts, is_gated = (self.prepared.graph, self.plan, self.regions), not self.is_direct
+            whole = None if is_gated else whole_step_call(*parts)
+            self._program = whole or build_program(*parts, self._host, is_gated)
         return self._program
 
     @property
     def takes_no_more_shapes(self) -> bool:
         return any(self.records[region].is_closed for region in self.regions.values())
 
-    def gated_call(self) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
+    def gated_call(self) -> FlatCall:
         """Runs a step. Its last output says whether `learn` has anything to do."""
         program, tables = self.program, self._gates.handles
         self.is_pinned = self._has_streams
