@@ -153,8 +153,11 @@ class _Meter(keras.callbacks.Callback):
         self._start = Seconds.now()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        step, startup = self._start.elapsed(), self._run.startup
+        # The total is that of the steps, since a report after each is this meter's own cost.
+        self._run.total.wall += step.wall
+        self._run.total.cpu += step.cpu
         if self._is_guarded:
-            step, startup = self._start.elapsed(), self._run.startup
             wall = sum(function.startup_seconds for function in report(self.model).functions)
             # The report has wall time only, so give it the same share of this step's CPU time.
             startup.cpu += step.cpu * min(1, (wall - startup.wall) / step.wall)
@@ -184,10 +187,9 @@ def _train_on_lengths(steps: int, lengths: int, is_guarded: bool) -> Run:
     model.compile("adam", "mse", jit_compile=False)
     if is_guarded:
         guard(model, mode="xla", verbose=0)
-    run, start = Run(), Seconds.now()
+    run = Run()
     meter = _Meter(run, steps, is_guarded)
     run.loss = model.fit(data, shuffle=False, verbose=0, callbacks=[meter]).history["loss"][0]
-    run.total = start.elapsed()
     if is_guarded:
         found = report(model)
         run.compilations = sum(s.compilations for f in found.functions for s in f.stages)
