@@ -5,6 +5,8 @@ import pytest
 import tensorflow as tf
 from support import RETREATS, ids, normal, only_function, run_both, with_gradient
 
+from keras_xla_guard import guard
+
 KERNEL = normal(3, 3, seed=1)
 VECTORS = [tf.TensorSpec([None])]
 IDS = [np.int32(each) for each in ([0, 0, 1, 1, 2], [0, 1, 2, 3, 4], [1, 1, 1, 1, 1])]
@@ -109,6 +111,16 @@ def test_past_the_first_few_only_shapes_that_recur_are_compiled():
     for length in (20, 21, 22, 21):
         guarded(normal(length))
     assert compilations(guarded) == [9]
+
+
+def test_a_shape_from_before_a_split_counts_as_recurring():
+    def function(x):
+        return tf.tanh(tf.reduce_sum(tf.sin(x), 0, keepdims=True) @ KERNEL) @ KERNEL
+
+    guarded = guard(function, mode="xla", input_signature=[tf.TensorSpec([None, 3])])
+    for rows in [*range(1, 11), 1, 11]:
+        guarded(normal(rows, 3))
+    assert compilations(guarded) == [9, 1]
 
 
 def test_a_graph_past_the_size_limit_runs_plain(monkeypatch):

@@ -131,6 +131,7 @@ def test_strict_fails_if_an_op_stays_outside(capfd):
     assert main(["explain", "model.keras", "--strict", "--json", "--device", "gpu"]) == 1
     (function,) = json.loads(capfd.readouterr().out)["functions"]
     assert "string-op" in [finding["id"] for finding in function["findings"]]
+    assert not any(finding["source"] for finding in function["findings"])
 
 
 def test_explain_a_saved_model_with_every_output(capfd, refusal):
@@ -151,6 +152,15 @@ def test_explain_a_saved_model_with_every_output(capfd, refusal):
     assert json.loads(capfd.readouterr().out)["functions"][0]["regions"] == 1
     assert "<html" in pathlib.Path("page.html").read_text(encoding="utf-8")
     assert any("define " in path.read_text() for path in pathlib.Path("ir").rglob("*.ll"))
+
+
+def test_a_saved_model_has_its_layers_in_the_index(refusal):
+    dense(keras.layers.Dense(4, "tanh", name="hidden")).export("saved")
+    pathlib.Path("notes.txt").write_text("mine")
+    assert "notes.txt is a file" in refusal("explain", "saved", "--ir", "notes.txt")
+    assert main("explain saved --ir ir".split()) == 0
+    (region,) = json.loads(pathlib.Path("ir/index.json").read_text())["regions"]
+    assert len(region["layers"]) == 2 and region["layers"][0].startswith("hidden")
 
 
 @pytest.mark.parametrize("path", ["model.keras", "model.h5"])

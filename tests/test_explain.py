@@ -87,6 +87,7 @@ def test_a_gpu_that_is_not_there(tmp_path):
     assert explained.functions[0].device == "GPU"
     if not tf.config.list_logical_devices("GPU"):
         assert not explained.functions[0].verified and "match" not in str(explained)
+        assert "Planned for a GPU, and not verified" in str(explained)
         (region,) = json.loads(explained.save_ir(tmp_path).read_text())["regions"]
         assert region["files"] == ["region_1/hlo.txt"] and "need a GPU" in region["note"]
 
@@ -181,6 +182,14 @@ def test_the_compilers_output_after_xla_has_run_here(tmp_path):
         assert op in hlo and op in optimized and hlo != optimized and not region["note"]
         assert any(re.search(r"^define .*@", text, re.MULTILINE) for text in llvm)
     assert next(callback.calls) == 0
+
+
+def test_new_output_replaces_the_old_and_nothing_else(tmp_path):
+    folder, notes = tmp_path / "ir", tmp_path / "ir" / "region_1" / "notes.txt"
+    explain(tf.exp, X).save_ir(folder)
+    notes.write_text("mine")
+    index = explain(tf.strings.length, tf.constant(["a"])).save_ir(folder)
+    assert {path for path in folder.rglob("*") if path.is_file()} == {index, notes}
 
 
 def test_the_manual_page_runs(tmp_path, monkeypatch):

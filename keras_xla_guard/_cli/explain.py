@@ -43,6 +43,8 @@ def main(arguments: argparse.Namespace) -> int:
     kind = model_files.kind_of(arguments.model)
     if arguments.signature and kind != model_files.SAVED_MODEL:
         raise Refusal(f"--signature is for a SavedModel, and {arguments.model} is a Keras model.")
+    if arguments.ir and os.path.isfile(arguments.ir):
+        raise Refusal(f"--ir takes a folder, and {arguments.ir} is a file.")
     _start_tensorflow()
     with contextlib.redirect_stdout(sys.stderr), _redirected(1, to=2):
         report = _explain(arguments, kind, given)

@@ -129,7 +129,9 @@ def _saved_model(path: str, name: str | None) -> Loaded:
         )
     name = name or (names[0] if len(names) == 1 else "serving_default")
     if name not in names:
-        raise Refusal(f"{path} has no {name}. Choose a --signature from: {', '.join(names)}.")
+        raise Refusal(
+            f'{path} has no signature "{name}". Choose a --signature from: {", ".join(names)}.'
+        )
     specs = dict(sorted(saved.signatures[name].structured_input_signature[1].items()))
 
     # It refers to `saved`, without which the variables would be freed.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from keras_xla_guard._explain.compiler_process import compile_elsewhere, job_for
 from keras_xla_guard._trial.lowering import compiler_ir
 
 _INDEX_VERSION = 1
+_OWN_FILE = re.compile(r"region_\d+/((optimized_)?hlo\.txt|llvm/[\w.-]+\.ll)")
 
 
 def write_ir(
@@ -32,6 +35,7 @@ def write_ir(
         if inputs is not None and is_present(region.plan.colour.device)
     }
     compiled = dict(zip(jobs, compile_elsewhere(list(jobs.values())), strict=True))
+    _remove_earlier_output(folder)
     entries = []
     for number, (region, inputs) in enumerate(regions, 1):
         texts, note = compiled[region] if region in compiled else _lowered(region, inputs)
@@ -43,6 +47,14 @@ def write_ir(
     index = {"version": _INDEX_VERSION, "function": name, "regions": entries}
     (folder / "index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
     return folder / "index.json"
+
+
+def _remove_earlier_output(folder: pathlib.Path) -> None:
+    """Only what an earlier index lists, since the folder may hold the user's files too."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        regions = json.loads((folder / "index.json").read_bytes())["regions"]
+        for file in filter(_OWN_FILE.fullmatch, (f for each in regions for f in each["files"])):
+            (folder / file).unlink(missing_ok=True)
 
 
 def _lowered(region: Region, inputs: list[tf.Tensor] | None) -> tuple[dict[str, str], str]:

@@ -52,7 +52,7 @@ class Origin:
         return "/".join(names[1:] or names)
 
     def source(self) -> Source | None:
-        frames = _frames(self.forward or self.op)
+        frames = _after_the_command(_frames(self.forward or self.op))
         outside = [frame for frame in frames if not frame.filename.startswith(_framework_dirs())]
         own = [frame for frame in outside if not frame.filename.startswith(_installed_dirs())]
         # A layer from another package is worth pointing at; the launcher of a script is not.
@@ -80,6 +80,13 @@ def _frames(op: Any) -> list[Any]:
         if not frame.filename.startswith(generated)
         and "__autograph_generated" not in frame.filename
     ]
+
+
+def _after_the_command(frames: list[Any]) -> list[Any]:
+    """What has started the guard's command line is not the user's model."""
+    command = os.path.join(_framework_dirs()[0], "_cli", "main.py")
+    starts = (index for index, frame in enumerate(frames) if frame.filename == command)
+    return frames[next(starts, 0) :]
 
 
 @functools.cache

@@ -73,4 +73,7 @@ class StrictModeError(RuntimeError):
         self.report = report
 
     def __str__(self) -> str:
-        return f'mode="strict", but part of the step cannot run in XLA.\n\n{self.report}'
+        return (
+            'mode="strict", but part of the step cannot run in XLA. Change that part, or use '
+            f'mode="xla", for which this is the report:\n\n{self.report}'
+        )

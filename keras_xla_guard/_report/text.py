@@ -90,6 +90,8 @@ def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 def function_in_full(function: FunctionReport) -> str:
     parts = [PREFIX + headline(function)]
+    if function.regions and not function.verified:
+        parts[0] += f" Planned for a {function.device}, and not verified against the plain graph."
     parts += [in_full(function.name, findings) for findings in grouped(function.findings)]
     return "\n\n".join(parts)
 

@@ -23,7 +23,7 @@ class Admission:
     def is_full(self) -> bool:
         return len(self.approved) >= self._limit
 
-    def is_due(self, key: Hashable) -> bool:
+    def is_due(self, key: Hashable, has_recurred: bool = False) -> bool:
         """Counts a sighting of a key that is not approved, and says whether to try it now."""
         if self.is_full or key in self.refused:
             return False
@@ -32,7 +32,7 @@ class Admission:
             self.refused.clear()
         self._sightings[key] += 1
         count = self._sightings[key]
-        if count == 1:
+        if count == 1 and not has_recurred:
             return len(self.approved) < self._at_first_sight
         # A key whose trials settle nothing is tried ever more rarely.
         return count <= 4 or count & (count - 1) == 0

@@ -68,6 +68,8 @@ class Engine:
         self._ladder = Ladder(prepared.graph)
         self._by_content: dict[Hashable, Region] = {}
         self._signature: Hashable = None
+        # Steps whose shapes came before a split, which the new regions have not counted.
+        self._seen_before_split: set[Hashable] = set()
         # A plain sampler keeps its place in its stream inside the program, which must then stay.
         self._has_streams = any(map(hazards.keeps_a_seeded_stream, prepared.graph.walk()))
         self.is_pinned = False
@@ -194,7 +196,7 @@ class Engine:
         if admission.is_full:
             self._note("shape-limit", f"max_shapes is {self._options.max_shapes}.")
             self._close(region)
-        if not admission.is_due(key):
+        if not admission.is_due(key, self._signature in self._seen_before_split):
             return None
         self._announce()
         self.trials += 1
@@ -246,6 +248,8 @@ class Engine:
         record.samples = None
         varying = varying_ops(region, samples, self.plan.padded_values)
         if varying and is_worth_splitting(region, varying, self.is_direct):
+            if len(set(signatures)) == len(signatures):
+                self._seen_before_split.update(signatures)
             raise _Replan(dataclasses.replace(self.policy, varying=self.policy.varying | varying))
 
     def _close(self, region: Region) -> None:

@@ -13,7 +13,7 @@ from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argu
 from keras_xla_guard._graph.optionals import separate_optionals
 from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
-from keras_xla_guard._trace.layers import LayerIndex
+from keras_xla_guard._trace.layers import LayerIndex, saved_layers
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _ALIASES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot")
@@ -98,7 +98,8 @@ class _Importer:
         self, op: Any, inputs: list[Value], controls: list[Node], caller: Origin, prefix: str
     ) -> Node:
         layers, forward = self._layers.look_up(op)
-        origin = Origin(op, f"{caller.path}/{op.name}", layers or caller.layers, forward, caller)
+        layers = layers or caller.layers or saved_layers(op)
+        origin = Origin(op, f"{caller.path}/{op.name}", layers, forward, caller)
         attrs = {key: attr for key, attr in op.node_def.attr.items() if key not in _STALE_ATTRS}
         dtypes = [tensor.dtype for tensor in op.outputs]
         shapes = [_shape(tensor) for tensor in op.outputs]

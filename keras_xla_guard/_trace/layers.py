@@ -62,6 +62,15 @@ def _layers_on_stack() -> Layers:
     return tuple(reversed(layers.values()))
 
 
+def saved_layers(op: Any) -> Layers:
+    """A SavedModel has no layer objects, but Keras has named its ops model/layer/op."""
+    scopes = op.name.split("/")[:-1][:2]
+    # An op's own scope has a capital, as in MatMul/ReadVariableOp. Only a traced op has a stack.
+    if len(scopes) < 2 or any(scope[:1].isupper() for scope in scopes) or op.traceback:
+        return ()
+    return tuple(LayerRef(scope, 0) for scope in scopes)
+
+
 class LayerIndex:
     """Finds the layer and the forward op of an op, in the graphs shown to it so far."""
 
