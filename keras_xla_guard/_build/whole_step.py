@@ -31,6 +31,7 @@ def whole_step_call(
     used = [taken[index] for index in region.lowered.used]
     given = [outputs[value] for value in graph.results]
     launch = region.launch
+    # Built here and not in a step, so that a fault in building it costs only speed.
     plain = region.plain if region.lowered.checks.can_fail_in_a_step else None
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
