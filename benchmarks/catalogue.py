@@ -27,6 +27,9 @@ class Contender:
     jit_compile: bool = False
     xla_flags: str = ""
     guard_mode: str | None = None
+    verify: bool = True
+    # A checkout whose guard is measured in place of this one.
+    checkout: str | None = None
 
 
 WORKLOADS = (
@@ -55,5 +58,7 @@ CONTENDERS = (
     Contender("guard", guard_mode="auto"),
     Contender("guard-xla", guard_mode="xla"),
 )
+# Measured only on request.
+UNVERIFIED = Contender("guard-unverified", guard_mode="auto", verify=False)
 # The switches that a user can flip without this package.
 PEERS = tuple(contender.name for contender in CONTENDERS if contender.guard_mode is None)

@@ -54,9 +54,10 @@ def _run(pipe: Connection, workload: Workload, contender: Contender, settings: S
 
     clock = _Clock(pipe, workload, contender, settings)
     if contender.guard_mode:
+        sys.path[:0] = filter(None, [contender.checkout])
         from keras_xla_guard import guard
 
-        guard(job.model, mode=contender.guard_mode)
+        guard(job.model, mode=contender.guard_mode, verify=contender.verify)
     if workload.call == "fit":
         job.model.fit(
             data, steps_per_epoch=_PLANNED_STEPS, shuffle=False, verbose=0, callbacks=[clock]

@@ -10,9 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_xla_guard._options import Options
-from keras_xla_guard._run.engine import Engine
-from keras_xla_guard._run.trace import Trace
+from benchmarks import planning
 
 _SHAPE = (4, 16)
 _LAYERS = 8
@@ -35,26 +33,19 @@ def traced_step(replicas: int) -> tuple[Any, keras.Model]:
     return step, model
 
 
-def plan(concrete: Any) -> tuple[Trace, Engine]:
-    """All that the guard does before its first trial. Nothing is compiled."""
-    trace, options = Trace(concrete.graph), Options(mode="xla")
-    target = trace.target([tf.zeros(_SHAPE), *concrete.captured_inputs])
-    return trace, Engine(*trace.prepare(target, options), options, announce=lambda: None)
-
-
 def row(replicas: int) -> str:
     step, _model = traced_step(replicas)
     start = time.process_time()
     concrete = step.get_concrete_function()
-    tracing, planning = time.process_time() - start, []
+    tracing, seconds = time.process_time() - start, []
     # The first plan of a process also reads the kernel registry and fills caches.
     for _ in range(_REPEATS):
         gc.collect()
         start = time.process_time()
-        trace, engine = plan(concrete)
-        planning.append(time.process_time() - start)
-    ops, regions = sum(1 for _ in trace.graph.walk()), len(engine.regions)
-    return f"| {replicas} | {ops:,} | {regions} | {tracing:.2f} | {min(planning):.2f} |"
+        executable = planning.plan(concrete, tf.zeros(_SHAPE))
+        seconds.append(time.process_time() - start)
+    ops, regions = planning.count_ops(concrete), len(executable.regions)
+    return f"| {replicas} | {ops:,} | {regions} | {tracing:.2f} | {min(seconds):.2f} |"
 
 
 def main() -> None:

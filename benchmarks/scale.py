@@ -19,11 +19,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from benchmarks import planning
 from keras_xla_guard import guard, report
-from keras_xla_guard._options import Options
-from keras_xla_guard._run.collector import collector_paused
-from keras_xla_guard._run.engine import Engine
-from keras_xla_guard._run.trace import Trace
 
 T = TypeVar("T")
 _MEBIBYTE = 2**20
@@ -84,16 +81,8 @@ def nested_step(depth: int) -> Any:
     return _training_step(forward, [kernel])
 
 
-def plan(concrete: Any) -> Engine:
-    """All that the guard does before its first trial. Nothing is compiled."""
-    with collector_paused():  # As in a real step.
-        trace, options = Trace(concrete.graph), Options(mode="xla")
-        target = trace.target([tf.zeros((2, _WIDTH)), *concrete.captured_inputs])
-        return Engine(*trace.prepare(target, options), options, announce=lambda: None)
-
-
-def _count_ops(concrete: Any) -> int:
-    return sum(1 for _ in Trace(concrete.graph).graph.walk())
+def plan(concrete: Any) -> Any:
+    return planning.plan(concrete, tf.zeros((2, _WIDTH)))
 
 
 def _planning_row(label: str, step: Any) -> list[object]:
@@ -104,19 +93,19 @@ def _planning_row(label: str, step: Any) -> list[object]:
     tracing = start.elapsed()
     start = Seconds.now()
     regions = len(plan(concrete).regions)
-    planning = start.elapsed()
+    planned = start.elapsed()
     # In a second pass, because following allocations slows Python severalfold.
     tracemalloc.start()
     plan(concrete)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    ops = _count_ops(concrete)
-    each = f"{1e6 * planning.cpu / ops:.0f}", f"{peak / _MEBIBYTE:.1f}", f"{peak / ops:.0f}"
-    return [label, f"{ops:,}", regions, tracing, planning, *each]
+    ops = planning.count_ops(concrete)
+    each = f"{1e6 * planned.cpu / ops:.0f}", f"{peak / _MEBIBYTE:.1f}", f"{peak / ops:.0f}"
+    return [label, f"{ops:,}", regions, tracing, planned, *each]
 
 
 def _row_of_size(ops: int) -> list[object]:
-    two, three = (_count_ops(residual_step(n).get_concrete_function()) for n in (2, 3))
+    two, three = (planning.count_ops(residual_step(n).get_concrete_function()) for n in (2, 3))
     blocks = max(1, round(ops / (three - two)))
     return _planning_row(f"{blocks:,} residual blocks", residual_step(blocks))
 

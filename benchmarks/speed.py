@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import tables, turns
-from benchmarks.catalogue import CONTENDERS, WORKLOADS
+from benchmarks.catalogue import CONTENDERS, UNVERIFIED, WORKLOADS, Contender
 from benchmarks.results import Row, Settings
 
 FORMAT_VERSION = 1
@@ -33,7 +33,9 @@ _SETTINGS_HELP = {
 def main() -> None:
     args = _parse_arguments()
     settings = Settings(**{name: getattr(args, name) for name in _SETTINGS_HELP})
-    contenders = [each for each in CONTENDERS if each.name in args.contenders]
+    contenders = [each for each in (*CONTENDERS, UNVERIFIED) if each.name in args.contenders]
+    if args.against:
+        contenders.append(Contender("guard-other", guard_mode="auto", checkout=args.against))
     names = [each.name for each in contenders]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -60,11 +62,25 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.speed", description=__doc__.splitlines()[0]
     )
-    for option, entries in (("--only", WORKLOADS), ("--contenders", CONTENDERS)):
-        names = [entry.name for entry in entries]
+    for option, usual, others in (
+        ("--only", WORKLOADS, ()),
+        ("--contenders", CONTENDERS, [UNVERIFIED]),
+    ):
+        names = [entry.name for entry in (*usual, *others)]
         parser.add_argument(
-            option, nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
+            option,
+            nargs="+",
+            choices=names,
+            default=names[: len(usual)],
+            metavar="NAME",
+            help=", ".join(names),
         )
+    parser.add_argument(
+        "--against",
+        type=os.path.abspath,
+        metavar="FOLDER",
+        help="also measure that checkout's guard",
+    )
     for name, default in dataclasses.asdict(Settings()).items():
         parser.add_argument(
             f"--{name.replace('_', '-')}",

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
 import numbers
 import os
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar
 
 import keras
 
@@ -16,6 +18,27 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "verify": (True, False),
     "verbose": (0, 1, 2),
 }
+Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+
+class GuardOptions(TypedDict, total=False):
+    """The options as a caller writes them, for editors and type checkers."""
+
+    mode: Literal["auto", "xla", "strict", "off"]
+    determinism: Literal["auto", "relax", "keep"]
+    outside: str | keras.layers.Layer | Collection[str | keras.layers.Layer] | None
+    verify: bool
+    max_shapes: int
+    cache_dir: str | os.PathLike[str] | None
+    verbose: Literal[0, 1, 2]
+
+
+class FunctionOptions(GuardOptions, total=False):
+    """A function also takes these of `tf.function`'s."""
+
+    input_signature: Sequence[Any] | None
+    reduce_retracing: bool
+    autograph: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +58,20 @@ class Options:
         return self.mode == "off" or switch == "off"
 
 
-def parse_options(given: dict[str, Any]) -> Options:
+def listing_options(function: Entry) -> Entry:
+    """Spells out `**options` in the signature, which is what a notebook completes from."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    options = [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for field in dataclasses.fields(Options)
+    ]
+    parameters = [*own, *options, signature.parameters["options"]]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(Options)]
     for name, value in given.items():
         if name not in names:

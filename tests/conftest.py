@@ -8,6 +8,7 @@ import tensorflow as tf  # noqa: E402
 
 from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
+from keras_xla_guard._rewrite import registry  # noqa: E402
 
 # Before any op runs: the tests of placement and of tf.distribute need several devices.
 tf.config.set_logical_device_configuration(
@@ -43,3 +44,15 @@ def compiled_nodes(monkeypatch):
 
     monkeypatch.setattr(Region, "run_compiled", spy)
     return seen
+
+
+@pytest.fixture
+def miscompile(monkeypatch):
+    """Makes XLA compute `function` wherever the graph has `op`."""
+    registry._load_rules()
+
+    def install(op, function):
+        wrong = registry.Rule(function, "", lambda site: True, None)
+        monkeypatch.setitem(registry._RULES, op, [wrong])
+
+    return install

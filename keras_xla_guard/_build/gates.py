@@ -6,7 +6,7 @@ it runs the plain form, and leaves the inputs behind for a trial after the step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -14,7 +14,8 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose.kernels import has_plain_kernel
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph, Node, Value
 
 # How many different inputs of one region a step can leave behind, as in a loop.
@@ -37,7 +38,7 @@ class Gates:
         graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
         values = [Value(arg) for arg in graph.args]
         graph.results = [fingerprint(Builder(graph.nodes), self.host, region, values)]
-        self._mark(Function(graph, "key", optimized=False)(inputs)[0])
+        self._mark(Function(define(graph, "key"), optimized=False)(inputs)[0])
 
     def close(self, region: Region) -> None:
         """No more of its inputs are wanted for trials."""
@@ -50,8 +51,9 @@ class Gates:
                 table_handle=self._verdicts, keys=keys, values=tf.ones_like(keys)
             )
 
-    def take_misses(self, regions: Mapping[int, Region]) -> list[tuple[Region, list[tf.Tensor]]]:
+    def take_misses(self, known: Iterable[Region]) -> list[tuple[Region, dict[Value, tf.Tensor]]]:
         """The inputs left behind, without the variables among them."""
+        regions = {region.serial: region for region in known}
         with tf.device(self.host):
             keys, values = tf.raw_ops.LookupTableExportV2(
                 table_handle=self._misses, Tkeys=tf.int64, Tvalues=tf.variant
@@ -61,13 +63,14 @@ class Gates:
             for key, place in sorted((key, place) for place, key in enumerate(keys.numpy())):
                 region = regions.get(key // _SLOTS)
                 if region is not None:
-                    dtypes = [tf.int64] + [v.dtype for v in region.inputs if v.dtype != tf.resource]
+                    kept = [value for value in region.inputs if value.dtype != tf.resource]
+                    dtypes = [tf.int64] + [value.dtype for value in kept]
                     tensors = tf.raw_ops.OptionalGetValue(
                         optional=values[place],
                         output_types=dtypes,
                         output_shapes=[None] * len(dtypes),
                     )
-                    misses.append((region, tensors[1:]))
+                    misses.append((region, dict(zip(kept, tensors[1:], strict=True))))
         return misses
 
 

@@ -9,25 +9,76 @@ import tensorflow as tf
 
 from keras_xla_guard._build.gates import add_gate, fork, join, runnable
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, argument
+from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Plan, RegionPlan
 from keras_xla_guard._partition.work import is_heavy
+from keras_xla_guard._rewrite.checks import FLAG_DTYPE
+from keras_xla_guard._rewrite.prepare import Prepared
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Runs a whole step, and returns its results and then a status, which is 0 if all is well.
+
+    In an atomic layout the status is the flag. In another it is the number of inputs that regions
+    have left in the gates' tables.
+    """
+
+    call: FlatCall
+    function: Function
+    # Whether it takes those tables after the step's inputs.
+    takes_tables: bool
+    # Whether the status can be other than 0 for shapes that have passed a trial.
+    status_matters: bool
 
 
 def build_program(
-    graph: Graph, plan: Plan, regions: Mapping[RegionPlan, Region], host: str, is_gated: bool
-) -> Function:
-    """A gated program takes the gates' tables last, and returns last how many inputs they kept."""
-    assembler = _Assembler(plan, regions, host, is_gated)
+    prepared: Prepared, plan: Plan, regions: Mapping[RegionPlan, Region], layout: Layout
+) -> Program:
+    graph, host = prepared.graph, prepared.target.host
+    can_fail = any(region.lowered.can_fail_in_a_step for region in regions.values())
+    units = plan.schedules[graph]
+    if layout is Layout.ATOMIC and len(units) == len(regions) == 1:
+        (region,) = regions.values()
+        if set(graph.results) <= set(region.plan.outputs):
+            return Program(_launching(graph, region), region.launch, False, can_fail)
+    assembler = _Assembler(plan, regions, host, layout)
     program = assembler.assemble(graph)
-    if is_gated:
-        builder, misses = Builder(program.nodes, device=host), Value(program.args[-1])
-        program.results.append(builder.value("LookupTableSizeV2", misses, after=assembler.ends))
+    on_host = Builder(program.nodes, device=host)
+    if assembler.takes_tables:
+        status = on_host.value("LookupTableSizeV2", Value(program.args[-1]), after=assembler.ends)
+    else:
+        status = assembler.flag or on_host.constant(0, FLAG_DTYPE)
+    program.results.append(status)
     # Grappler would also optimise the plain form of every region, which may never run.
     optimized = any(is_heavy(node) for node in plan.outside)
-    return Function(program, "step", optimized=optimized, calls=assembler.calls)
+    function = Function(define(program, "step"), optimized=optimized, calls=assembler.calls)
+    matters = assembler.takes_tables or (can_fail and layout is Layout.ATOMIC)
+    return Program(function.call, function, assembler.takes_tables, matters)
+
+
+def _launching(graph: Graph, region: Region) -> FlatCall:
+    """Runs a step that is one region through the function that its trial has set up.
+
+    TensorFlow reads a region several times over for each function that calls it, which would add
+    a tenth to the start-up of a large model.
+    """
+    arguments = {Value(arg): index for index, arg in enumerate(graph.args)}
+    outputs = {value: index for index, value in enumerate(region.plan.outputs)}
+    taken = [arguments[region.inputs[index]] for index in region.lowered.used]
+    given = [*(outputs[value] for value in graph.results), -1]
+    launch = region.launch.call
+
+    def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        results = launch([inputs[index] for index in taken])
+        return [results[index] for index in given]
+
+    return run
 
 
 @dataclasses.dataclass
@@ -35,15 +86,21 @@ class _Assembler:
     plan: Plan
     regions: Mapping[RegionPlan, Region]
     host: str
-    is_gated: bool
+    layout: Layout
     calls: list[Function] = dataclasses.field(default_factory=list)
     # The nodes of the graph assembled last after which its gates are done.
     ends: list[Node] = dataclasses.field(default_factory=list)
+    # In an atomic layout, that of the last region so far.
+    flag: Value | None = None
+
+    @property
+    def takes_tables(self) -> bool:
+        return self.layout is Layout.GATED
 
     def assemble(self, graph: Graph) -> Graph:
         built = Graph([arg.copy([], []) for arg in graph.args], [], [])
         values = {Value(old): Value(new) for old, new in zip(graph.args, built.args, strict=True)}
-        tables = [Value(argument(tf.resource)) for _ in range(2 * self.is_gated)]
+        tables = [Value(argument(tf.resource)) for _ in range(2 * self.takes_tables)]
         built.args += [table.node for table in tables]
         finished: dict[Node, Node] = {}
         ends: list[Node] = []
@@ -61,7 +118,14 @@ class _Assembler:
             if isinstance(unit, RegionPlan):
                 region = self.regions[unit]
                 inputs = [value_of(value) for value in region.inputs]
-                outputs, last = self._call(built, region, inputs, after, tables, ends)
+                if self.layout is Layout.ATOMIC:
+                    outputs, last = self._launch(built, region, inputs, after)
+                else:
+                    outputs, last = self._launch_or_fall_back(
+                        built, region, inputs, after, tables, ends
+                    )
+                for output, original in zip(outputs, unit.outputs, strict=True):
+                    output.node.shapes[output.port] = original.shape
             else:
                 last = self._copy(unit, [value_of(value) for value in unit.inputs], after, tables)
                 built.nodes.append(last)
@@ -93,7 +157,21 @@ class _Assembler:
             for unit in self.plan.schedules.get(graph, ())
         )
 
-    def _call(
+    def _launch(
+        self, graph: Graph, region: Region, inputs: list[Value], after: list[Node]
+    ) -> tuple[list[Value], Node]:
+        """Returns the region's outputs, and the node that calls XLA."""
+        builder = Builder(graph.nodes, device=region.plan.colour.device)
+        self.calls.append(region.xla)
+        taken = [inputs[index] for index in region.lowered.used]
+        if region.requirements.takes_flag and self.flag is not None:
+            taken.append(self.flag)
+        call = region.definition.call_node(builder, taken, after)
+        if self.layout is Layout.ATOMIC:
+            self.flag = call.outputs[-1]
+        return call.outputs[:-1], call
+
+    def _launch_or_fall_back(
         self,
         graph: Graph,
         region: Region,
@@ -107,16 +185,14 @@ class _Assembler:
         on_host = Builder(graph.nodes, device=self.host)
         # Nodes that are alive if XLA is to run, and if the plain form is.
         for_xla, for_plain = [], []
-        if tables:
+        if self.layout is Layout.GATED:
             approved, unknown, end = add_gate(builder, self.host, tables, region, inputs)
             for_xla, for_plain = [approved], [unknown]
             ends.append(end)
-        self.calls.append(region.xla)
-        used = [inputs[index] for index in region.lowered.used]
-        done = call = region.xla.call_node(builder, used, after + for_xla)
-        *outputs, passed, _ = call.outputs
-        if region.lowered.checks.can_fail_in_a_step:
-            done, failed = fork(on_host, passed)
+        outputs, call = self._launch(graph, region, inputs, after + for_xla)
+        done = call
+        if region.lowered.can_fail_in_a_step:
+            failed, done = fork(on_host, on_host.value("Cast", call.outputs[-1], DstT=tf.bool))
             on_host.constant(True, after=[call])
             outputs = [builder.value("Identity", value, after=[done]) for value in outputs]
             outputs = [runnable(value, self.host) for value in outputs]
@@ -125,10 +201,8 @@ class _Assembler:
             self.calls.append(region.plain)
             start = on_host.node("Merge", [Value(node) for node in for_plain])
             on_host.constant(True, after=[start])
-            plain = region.plain.call_node(builder, inputs, [*after, start])
+            plain = region.plain.definition.call_node(builder, inputs, [*after, start])
             pairs = zip(outputs, plain.outputs, strict=True)
             outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
             done = join(on_host, [done, plain])
-        for output, original in zip(outputs, region.plan.outputs, strict=True):
-            output.node.shapes[output.port] = original.shape
         return outputs, done

@@ -3,69 +3,108 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
-from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.cut import cut_out
-from keras_xla_guard._graph.emit import Function, launcher
+from keras_xla_guard._graph.definition import Form, define
+from keras_xla_guard._graph.function import Function, launcher
 from keras_xla_guard._graph.ir import Node, Value, written_handles
+from keras_xla_guard._graph.variables import variable_dtypes
 from keras_xla_guard._partition.plan import RegionPlan
-from keras_xla_guard._rewrite.checks import write_after_checks
+from keras_xla_guard._rewrite.check_order import write_after_checks
+from keras_xla_guard._rewrite.checks import FLAG_DTYPE
+from keras_xla_guard._rewrite.context import Requirements
 from keras_xla_guard._rewrite.lower import lower
-from keras_xla_guard._rewrite.writes import variable_dtype
 
 _serials = itertools.count(1)
 # Op determinism is one switch for the whole process.
 _determinism_lock = threading.Lock()
 
 
+class ShapeKey(NamedTuple):
+    """All that XLA compiles into a region's code. Each key costs one compilation."""
+
+    # Of the inputs whose shapes the trace does not know.
+    shapes: tuple[tuple[int, ...], ...]
+    # The contents of the inputs that XLA needs at compile time.
+    constants: tuple[bytes, ...]
+
+
 class Region:
-    def __init__(self, plan: RegionPlan, padded: Collection[Node]) -> None:
-        self.plan, self.serial = plan, next(_serials)
-        self.padded = [node for node in plan.walk() if node in padded]
+    """Its forms are registered with the runtime when they are first needed."""
+
+    def __init__(self, plan: RegionPlan, requirements: Requirements) -> None:
+        self.plan, self.requirements, self.serial = plan, requirements, next(_serials)
         cutting = cut_out(plan.nodes, plan.outputs)
         self.graph, self.inputs = cutting.graph, cutting.inputs
-        unrewritten = plan.nodes if plan.colour.is_relaxed else ()
-        self.lowered = lower(
-            self.graph, device_type(plan.colour.device), set(self.padded), unrewritten
-        )
-        self.xla = Function(self.lowered.graph, "region", compiled=True)
-        users, written = self.graph.users(), written_handles(self.graph.nodes)
-        handles = {i: Value(a) for i, a in enumerate(self.graph.args) if a.dtypes == [tf.resource]}
-        # By position among the inputs.
-        self.variable_dtypes = {i: variable_dtype(users[h], h) for i, h in handles.items()}
-        self.written = [index for index, handle in handles.items() if handle in written]
-        # The inputs whose shapes, with the constants' values, decide what XLA compiles.
+        self.lowered = lower(self.graph, requirements)
+        setting = f"{tf_internals.compiler_setting()} {plan.colour.is_relaxed}"
+        self.definition = define(self.lowered.graph, "region", Form.COMPILED, setting)
+        # These three go by position among the inputs.
+        self.variable_dtypes = variable_dtypes(self.graph)
+        written = written_handles(self.graph.nodes)
+        self.written = [i for i in self.variable_dtypes if Value(self.graph.args[i]) in written]
         self.unsized = [
             index
             for index, value in enumerate(self.inputs)
-            if index not in handles and not value.shape.is_fully_defined()
+            if index not in self.variable_dtypes and not value.shape.is_fully_defined()
         ]
 
     @functools.cached_property
-    def plain(self) -> Function:
-        graph = self.graph.copy()
-        write_after_checks(graph)
-        return Function(graph, "plain", inlinable=False)
-
-    @functools.cached_property
-    def _plain_as_written(self) -> FlatCall:
-        return tf_internals.function_caller(self.plain.name, len(self.graph.results), False)
+    def xla(self) -> Function:
+        return Function(self.definition)
 
     @functools.cached_property
     def launch(self) -> Function:
         return launcher(self.xla, self.lowered.graph.args, self.plan.colour.device)
 
-    def key(self, inputs: list[tf.Tensor]) -> Hashable:
-        shapes = tuple(tf_internals.shape_tuple(inputs[index]) for index in self.unsized)
-        return shapes, tuple(inputs[index].numpy().tobytes() for index in self.lowered.constants)
+    @functools.cached_property
+    def plain(self) -> Function:
+        graph = self.graph.copy()
+        write_after_checks(graph)
+        return Function(define(graph, "plain", Form.CALLED))
+
+    @functools.cached_property
+    def _plain_as_written(self) -> FlatCall:
+        return tf_internals.function_caller(self.plain.name, len(self.graph.results), False)
+
+    def part(self, nodes: list[Node], outputs: list[Value]) -> Region:
+        """A region of some of these ops, for finding the one at fault."""
+        plan = dataclasses.replace(self.plan, nodes=nodes, outputs=outputs)
+        padded = self.requirements.padded.intersection(plan.walk())
+        requirements = Requirements(
+            self.requirements.device_type, padded, self.requirements.unrewritten
+        )
+        return Region(plan, requirements)
+
+    def key(self, inputs: list[tf.Tensor]) -> ShapeKey:
+        return ShapeKey(
+            tuple(tf_internals.shape_tuple(inputs[index]) for index in self.unsized),
+            tuple(inputs[index].numpy().tobytes() for index in self.lowered.constants),
+        )
+
+    def has_an_empty_input(self, inputs: list[tf.Tensor]) -> bool:
+        """XLA often mishandles one. An input that is empty in the trace too does not count."""
+        unsized = [index for index in self.unsized if index not in self.lowered.constants]
+        if not any(node.bodies for node in self.plan.nodes):
+            # An empty list of axes or indices is everyday work, except to a loop.
+            unsized = [index for index in unsized if not inputs[index].dtype.is_integer]
+        traced = [self.inputs[i].shape for i in unsized if inputs[i].shape.num_elements() == 0]
+        return any(shape.rank is None or 0 not in shape.as_list() for shape in traced)
+
+    def xla_inputs(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """What the form for XLA takes when it runs on its own."""
+        flag = [tf.constant(0, FLAG_DTYPE)] if self.requirements.takes_flag else []
+        return [inputs[index] for index in self.lowered.used] + flag
 
     def run_plain(self, inputs: list[tf.Tensor], optimized: bool) -> list[tf.Tensor]:
         with tf.device(self.plan.colour.device):
@@ -75,12 +114,11 @@ class Region:
         """The settings under which XLA takes this region."""
         return _determinism_off() if self.plan.colour.is_relaxed else contextlib.nullcontext()
 
-    def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Node | None]:
-        """Returns the outputs, and the op whose check failed, if one did."""
+    def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], int]:
+        """Returns the outputs, and the number of a check that has failed or else 0."""
         with self.compiling():
-            *outputs, _, number = self.launch([inputs[index] for index in self.lowered.used])
-            failed = int(number)
-        return outputs, self.lowered.checks.owners[failed - 1] if failed else None
+            *outputs, flag = self.launch(self.xla_inputs(inputs))
+            return outputs, int(flag)
 
 
 @contextlib.contextmanager

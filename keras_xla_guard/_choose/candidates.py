@@ -6,17 +6,16 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+from keras_xla_guard._choose.autotuner import Search
+from keras_xla_guard._choose.choice import Choice, Family
 from keras_xla_guard._choose.parts import later_parts
-from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._diagnose.obstacles import Unreported, finding_of
 from keras_xla_guard._graph.ir import LOOPS, Node
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
 
-# The families that a plan leaves outside XLA, and `IN_PARTS` if it cuts the rest. None is plain.
-Choice = frozenset[str] | None
 # Below this, launching a region costs about what fusing its ops saves.
 _LEAST_WORK = 6
-IN_PARTS = "in parts"
 
 
 def _matching(pattern: str) -> Callable[[Prepared], list[Node]]:
@@ -50,53 +49,46 @@ def _loops(prepared: Prepared) -> list[Node]:
 
 def _rewritten(prepared: Prepared) -> list[Node]:
     padded = [
-        node for node, obstacle in prepared.obstacles.items() if obstacle.id == "dynamic-size"
+        node
+        for node, obstacle in prepared.obstacles.items()
+        if finding_of(obstacle) == "dynamic-size"
     ]
     return padded + [
         node for node, finding in prepared.repairs.items() if finding == "op-rewritten"
     ]
 
 
-# In the order in which they are tried.
-FAMILIES = {
-    "convolutions": _convolutions,
-    "filter gradients": _filter_gradients,
-    "loops": _loops,
-    "padded and rewritten ops": _rewritten,
-    "scatters": _scatters,
-    "matrix products": _matching("MatMul|Einsum"),
-    IN_PARTS: lambda prepared: list(later_parts(prepared)),
+_MEMBERS: dict[Family, Callable[[Prepared], list[Node]]] = {
+    Family.CONVOLUTIONS: _convolutions,
+    Family.FILTER_GRADIENTS: _filter_gradients,
+    Family.LOOPS: _loops,
+    Family.REWRITTEN: _rewritten,
+    Family.SCATTERS: _scatters,
+    Family.PRODUCTS: _matching("MatMul|Einsum"),
+    Family.IN_PARTS: lambda prepared: list(later_parts(prepared)),
 }
 
 
-def families_in(prepared: Prepared) -> list[str]:
-    return [name for name in FAMILIES if _members(name, prepared)]
+def _members(family: Family, prepared: Prepared) -> list[Node]:
+    return [node for node in _MEMBERS[family](prepared) if not node.always_compiled]
 
 
-def _members(family: str, prepared: Prepared) -> list[Node]:
-    return [node for node in FAMILIES[family](prepared) if not node.always_compiled]
-
-
-def first_guess(prepared: Prepared) -> frozenset[str]:
-    """Also the fixed rule, for when no clock may decide."""
+def new_search(prepared: Prepared) -> Search:
+    """Its first guess is also the fixed rule, for when no clock may decide."""
     target = prepared.target
+    present = [family for family in Family if _members(family, prepared)]
     # XLA makes a GPU's scatters deterministic by running them one update at a time.
-    on_a_gpu = ["scatters"] * target.deterministic
-    slow = ["filter gradients", IN_PARTS] if target.device_type == "CPU" else on_a_gpu
-    return frozenset(family for family in slow if _members(family, prepared))
+    on_a_gpu = [Family.SCATTERS] * target.deterministic
+    slow = [Family.FILTER_GRADIENTS, Family.IN_PARTS] if target.device_type == "CPU" else on_a_gpu
+    guess = frozenset(present).intersection(slow)
+    # What the first guess leaves outside is the least likely to gain from coming in.
+    return Search(Choice(guess), tuple(sorted(present, key=guess.__contains__)))
 
 
-def policy_for(outside: frozenset[str], prepared: Prepared, policy: Policy) -> Policy:
-    families = sorted(outside - {IN_PARTS})
-    members = [node for family in families for node in _members(family, prepared)]
-    slower = {node: prepared.obstacles.get(node, Obstacle("")) for node in members}
+def policy_for(choice: Choice, prepared: Prepared, policy: Policy) -> Policy:
+    outside = [family for family in Family if family in choice.families - {Family.IN_PARTS}]
+    members = [node for family in outside for node in _members(family, prepared)]
+    slower = {node: prepared.obstacles.get(node, Unreported.BY_CHOICE) for node in members}
     excluded = {**slower, **policy.excluded}
-    parts = later_parts(prepared) if IN_PARTS in outside else {}
+    parts = later_parts(prepared) if Family.IN_PARTS in choice.families else {}
     return dataclasses.replace(policy, excluded=excluded, least_work=_LEAST_WORK, later_parts=parts)
-
-
-def name_of(choice: Choice) -> str:
-    if choice is None:
-        return "the plain graph"
-    name, outside = f"XLA {IN_PARTS}" if IN_PARTS in choice else "XLA", sorted(choice - {IN_PARTS})
-    return f"{name} without {' and '.join(outside)}" if outside else name

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
-from keras_xla_guard._choose.candidates import name_of
-from keras_xla_guard._choose.tuner import Tuner
+from keras_xla_guard._choose.autotuner import Autotuner, State
+from keras_xla_guard._choose.choice import PLAIN
+from keras_xla_guard._report.functions import Timing
 
 
-def in_words(tuner: Tuner, cost: float) -> str:
-    """`cost` is the start-up, in seconds."""
-    chose = f"Chose {name_of(tuner.champion)}{', as timed before' if tuner.is_recalled else ''}"
-    spent = f"Start-up took {cost:.1f} s{'' if tuner.is_settled else ' so far'}"
-    share = min((share for choice, share in tuner.shares.items() if choice is not None), default=1)
+def in_words(tuner: Autotuner, step_seconds: float, cost: float, is_recalled: bool) -> str:
+    """`step_seconds` is the champion's, and `cost` the start-up."""
+    chose = f"Chose {tuner.champion.name}{', as timed before' if is_recalled else ''}"
+    spent = f"Start-up took {cost:.1f} s{'' if tuner.state is State.SETTLED else ' so far'}"
+    shares = [tuner.search.share(choice) for choice in tuner.search.times if choice.uses_xla]
+    share = min(filter(None, shares), default=None)
+    if share is None:
+        return f"{chose}. {spent}."
     speed = f"{1 / share:.2f} times as fast"
-    if tuner.champion is None:
+    if tuner.champion == PLAIN:
         return f"{chose}: XLA was at best {speed}. {spent}."
-    saving = (1 - share) * tuner.plain_seconds
+    saving = step_seconds / share - step_seconds
     payback = f", which is won back by step {_roughly(cost / saving):,}" if saving > 0 else ""
     return f"{chose}: {speed} as the plain graph. {spent}{payback}."
 
 
-def so_far(tuner: Tuner, cost: float) -> str:
-    plans = f"{name_of(tuner.champion)} and {name_of(tuner.challenger)}"
+def so_far(tuner: Autotuner, cost: float) -> str:
+    plans = f"{tuner.champion.name} and {tuner.challenger.name}"
     return f"Steps are taking turns between {plans}. Start-up took {cost:.1f} s so far."
+
+
+def timings(tuner: Autotuner, step_seconds: float) -> tuple[Timing, ...]:
+    times = tuner.search.times
+    if tuner.champion not in times or not step_seconds:
+        return ()
+    unit = step_seconds / times[tuner.champion]
+    return tuple(
+        Timing(each.name, time * unit, each == tuner.champion) for each, time in times.items()
+    )
 
 
 def _roughly(steps: float) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from keras_xla_guard._cli.causes import cause_of
+from keras_xla_guard._compat.attributes import ARGUMENT_OP
 from keras_xla_guard._diagnose.errors import Failure
 
 _CHECK = "Run once with jit_compile=False. If the error stays, XLA is not the cause."
@@ -41,8 +42,7 @@ def answer(failure: Failure | None) -> str:
 
 
 def _place(failure: Failure) -> list[str]:
-    # `_Arg` stands for an argument of the step.
-    op = "An input" if failure.op == "_Arg" else failure.op
+    op = "An input" if failure.op == ARGUMENT_OP else failure.op
     if not failure.node or failure.node == op:
         return ["Op", f"  {op}"] if op else []
     return ["Op", f"  {op}, at node {failure.node}" if op else f"  Node {failure.node}"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 
+from keras_xla_guard._diagnose import op_kinds
 from keras_xla_guard._diagnose.errors import Failure
 from keras_xla_guard._report.catalogue import KINDS
 
@@ -152,39 +152,28 @@ CAUSES = {
     ),
 }
 
-# A log has only the op's type, so this follows the diagnosis by name. The first match wins.
-_FINDINGS_BY_OP = {
-    "python-callback": ("PyFunc", "Write the function with keras.ops, or call it in tf.data."),
-    "input-pipeline": ("Iterator|Dataset|OptionalHasValue", "Fetch the batch outside the step."),
-    "collective": ("^Collective|^Nccl", "Compile only the part that computes the gradients."),
-    "lookup-table": ("Table", "Move the lookup into your tf.data pipeline."),
-    "side-effect": (
-        "^Print|^StringFormat|Summary|^Write|^Save|^Timestamp|^Debug",
-        "Remove the tf.print, summary or debugging call, or move it out of the step.",
-    ),
-    "string-op": ("String|Regex|^Unicode|^Substr|^ReduceJoin", "Process text in tf.data."),
-    "dynamic-size": (
-        r"^(Where|Unique\w*|DynamicPartition|ListDiff|NonMaxSuppressionV[235])$",
-        "Keep the full size, and mask with keras.ops.where.",
-    ),
-    "random-sampler": ("Random(?!GammaGrad)|Sampler|SampleDistorted", "Draw outside the step."),
+# What the user can do about an op without a kernel, by the finding that the guard has for it.
+_BY_HAND = {
+    "python-callback": "Write the function with keras.ops, or call it in tf.data.",
+    "input-pipeline": "Fetch the batch outside the step.",
+    "collective": "Compile only the part that computes the gradients.",
+    "lookup-table": "Move the lookup into your tf.data pipeline.",
+    "side-effect": "Remove the tf.print, summary or debugging call, or move it out of the step.",
+    "string-op": "Process text in tf.data.",
+    "dynamic-size": "Keep the full size, and mask with keras.ops.where.",
+    "random-sampler": "Draw outside the step.",
 }
-_REWRITTEN = re.compile(
-    r"(Sparse)?Segment(Sum|Mean|Max|Min|Prod|SqrtN)|SparseTensorDense|MaxPool(Grad)?WithArgmax"
-    r"|ImageProjectiveTransformV|Resize(Bicubic|NearestNeighborGrad)|(Dense)?Bincount"
-)
 
 
 def cause_of(failure: Failure) -> Cause:
     if failure.cause != "no-kernel":
         return CAUSES[failure.cause]
-    for finding, (pattern, by_hand) in _FINDINGS_BY_OP.items():
-        if re.search(pattern, failure.op):
-            # These two findings tell of ops that compile wrongly, and this one did not compile.
-            kind = "no-kernel" if finding in ("random-sampler", "dynamic-size") else finding
-            return Cause(KINDS[kind].cause, by_hand, _OUTSIDE, (finding,))
+    # A log that fails on the text of a `tf.print` is about the printing.
+    finding = "side-effect" if failure.op == "StringFormat" else op_kinds.finding_for(failure.op)
+    if finding is not None:
+        # These two findings tell of ops that compile wrongly, and this one did not compile.
+        kind = "no-kernel" if finding in ("random-sampler", "dynamic-size") else finding
+        return Cause(KINDS[kind].cause, _BY_HAND[finding], _OUTSIDE, (finding,))
     if failure.is_dtype:
         return CAUSES["dtype"]
-    if _REWRITTEN.match(failure.op):
-        return Cause(KINDS["no-kernel"].cause, _NO_XLA, _REWRITES, ("op-rewritten", "no-kernel"))
-    return Cause(KINDS["no-kernel"].cause, _NO_XLA, _OUTSIDE, ("no-kernel",))
+    return Cause(KINDS["no-kernel"].cause, _NO_XLA, _REWRITES, ("op-rewritten", "no-kernel"))

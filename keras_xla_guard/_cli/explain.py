@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr), _redirected(1, to=2):
         report = _explain(arguments, kind, given)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
-    return int(arguments.strict and _leaves_something_outside(report))
+    return int(arguments.strict and not report.is_strict)
 
 
 def _explain(arguments: argparse.Namespace, kind: str, given: list[shapes.Given]) -> Report:
@@ -76,10 +76,6 @@ def _explain(arguments: argparse.Namespace, kind: str, given: list[shapes.Given]
         except OSError as error:
             raise Refusal(f"cannot write {path}: {error.strerror or error}.") from None
     return report
-
-
-def _leaves_something_outside(report: Report) -> bool:
-    return any(finding.kind.outcome in ("outside", "plain") for finding in report.findings)
 
 
 def _start_tensorflow() -> None:

@@ -30,13 +30,3 @@ def build_as_keras_does(model: Any, batch: Any) -> None:
     build = getattr(model, "_maybe_symbolic_build", None)
     if build is not None:
         build(data_batch=batch)
-
-
-def serialized_functions(name: str) -> list[bytes]:
-    """A registered function and all that it calls, each after those that it calls."""
-    runtime = importlib.import_module("tensorflow.python.eager.context").context()
-    definition = runtime.get_function_def(name)
-    attrs = [attr for node in definition.node_def for attr in node.attr.values()]
-    called = [each.name for attr in attrs for each in (attr.func, *attr.list.func) if each.name]
-    inner = [text for each in dict.fromkeys(called) for text in serialized_functions(each)]
-    return [*inner, definition.SerializeToString()]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -20,6 +21,48 @@ except ImportError as error:
     _MISSING = str(error)
 
 FunctionType = type(tf.function(lambda: None))
+
+
+class Role(enum.Enum):
+    """Under a `GradientTape`, TensorFlow splits a trace into two functions."""
+
+    WHOLE = ""
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+class TracedFunction(NamedTuple):
+    """One function that TensorFlow has made of a trace, with flat inputs and outputs."""
+
+    name: str
+    graph: Any
+    # A tape adds outputs to the graph, which the functions made before do not have.
+    output_count: int
+    # The user's own function, as `tf.function` would run it.
+    call: FlatCall
+    # How many of the inputs are arguments. The others are captured, and the same in each call.
+    argument_count: int
+
+    @classmethod
+    def of(cls, concrete: Any, atomic: Any = None) -> TracedFunction:
+        atomic = atomic or concrete._inference_function
+        graph, count = atomic.graph, len(atomic.function_type.flat_outputs)
+        # Anything else among the captures is worked out anew for each call.
+        is_fixed = all(
+            type(each) is tf.__internal__.EagerTensor for each in concrete._captured_inputs
+        )
+        arguments = len(graph.inputs) - len(concrete._captured_inputs) * is_fixed
+        return cls(
+            tf.compat.as_str(atomic.name),
+            graph,
+            count,
+            lambda inputs: list(atomic.call_flat(*inputs)),
+            arguments,
+        )
+
+
+# Runs one eager call of a traced function, on flat inputs.
+Interceptor = Callable[[TracedFunction, Role, list[tf.Tensor]], list[tf.Tensor]]
 
 
 def check_hookable(function: Any) -> None:
@@ -42,6 +85,10 @@ def check_hookable(function: Any) -> None:
 def has_python_source(function: Any) -> bool:
     """True for a `tf.function`, unless it was restored from a SavedModel."""
     return type(function) is FunctionType
+
+
+def asks_for_xla(function: Any) -> bool:
+    return bool(getattr(function, "_jit_compile", False))
 
 
 def function_arguments(function: Any) -> dict[str, Any]:
@@ -74,6 +121,11 @@ def around_tracing(function: Any, scope: Callable[[], Any]) -> None:
 
 def around_calls(function: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     function._call = wrap(function._call)
+
+
+def copy_as(function: Any, make: Callable[..., Any], arguments: Callable[[], Any]) -> None:
+    """Have `copy` and `pickle` call `make(*arguments())`, since the hooks cannot be copied."""
+    function.__reduce_ex__ = lambda protocol: (make, arguments())
 
 
 def on_each_trace(function: Any, hook: Callable[[Any], None]) -> None:
@@ -143,17 +195,16 @@ def _only_for(graph: Any, hook: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda concrete: hook(concrete) if concrete.graph is graph else None
 
 
-def redirect_eager_calls(
-    concrete: Any, runner_for: Callable[[Any, str, int], FlatCall | None], role: str = ""
-) -> None:
-    """Run eager calls of `concrete`, and of its tape gradients, through `runner_for`.
+def redirect_eager_calls(concrete: Any, intercept: Interceptor, role: Role = Role.WHOLE) -> None:
+    """Run eager calls of `concrete`, and of its tape gradients, through `intercept`.
 
-    That takes the graph, its role and the number of outputs, to which a tape's gradient adds. A
-    runner of None means plain. The guard never changes the graph, so it saves and nests as before.
+    The guard never changes the graph, so it saves and nests as before.
     """
     if "_call_flat" in vars(concrete):
         return
-    plain_call = concrete._call_flat
+    plain_call, whole = concrete._call_flat, TracedFunction.of(concrete)
+    forward_role = Role.FORWARD if role is Role.WHOLE else role
+    forwards: dict[str, TracedFunction] = {}
 
     def call_flat(tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
         if not context.executing_eagerly():
@@ -165,20 +216,21 @@ def redirect_eager_calls(
                 resource_variable_ops.variable_accessed(variable)
             tapes = gradients_util.PossibleTapeGradientTypes(inputs)
         if tapes == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
-            run = runner_for(concrete.graph, role, len(concrete.function_type.flat_outputs))
-            if run is None:
-                return plain_call(tensor_inputs, captured_inputs)
-            outputs = run(inputs)
+            outputs = intercept(whole, role, inputs)
             _restore_handle_data(concrete.function_type, outputs)
             return concrete.function_type.pack_output(outputs)
         pair = concrete._select_forward_and_backward_functions(inputs, tapes, True)
         forward, inputs = pair.forward()
-        run = runner_for(forward.graph, role or "forward", len(forward.function_type.flat_outputs))
-        if run is None:
-            return plain_call(tensor_inputs, captured_inputs)
-        redirect_eager_calls(pair._functions._backward, runner_for, "backward")
+        if forward.name not in forwards:
+            traced = TracedFunction.of(concrete, forward)
+            # Forward-mode tangents come after the captured inputs.
+            has_tangents = len(inputs) > len(tensor_inputs) + len(captured_inputs)
+            forwards[forward.name] = (
+                traced._replace(argument_count=len(inputs)) if has_tangents else traced
+            )
+        redirect_eager_calls(pair._functions._backward, intercept, Role.BACKWARD)
         with record.stop_recording():
-            outputs = run(inputs)
+            outputs = intercept(forwards[forward.name], forward_role, inputs)
         _restore_handle_data(forward.function_type, outputs)
         pair.record(outputs)
         return concrete.function_type.pack_output(outputs)

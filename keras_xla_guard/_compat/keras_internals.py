@@ -5,9 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import types
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+import keras
+
+from keras_xla_guard._compat.function_hooks import FunctionType
 
 _LOOPS = ("fit", "evaluate", "predict")
 # Several threads may start `predict` at once, and `jit_compile_off` must not overlap.
@@ -27,6 +32,42 @@ def jit_compile_off(model: Any) -> Iterator[None]:
 
 def layer_names(model: Any) -> set[str]:
     return {layer.name for layer in model._flatten_layers()}
+
+
+def layers_being_called() -> list[Any]:
+    """Outermost first."""
+    layers: dict[int, Any] = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__call__":
+            layer = frame.f_locals.get("self")
+            if isinstance(layer, keras.layers.Layer):
+                layers.setdefault(id(layer), layer)
+        frame = frame.f_back
+    return list(reversed(layers.values()))
+
+
+def tf_functions_in(step_function: Any) -> list[Any]:
+    """Keras wraps its `tf.function`s in Python closures, differently in each release."""
+    reached = {id(step_function): step_function}
+    pending = [step_function]
+    for current in pending:
+        if isinstance(current, FunctionType):
+            inner = [current.python_function]
+        else:
+            inner = [_content(cell) for cell in getattr(current, "__closure__", None) or ()]
+        for each in inner:
+            if isinstance(each, types.FunctionType | FunctionType) and id(each) not in reached:
+                reached[id(each)] = each
+                pending.append(each)
+    return [each for each in pending if isinstance(each, FunctionType)]
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
 
 
 def is_trainer_file(filename: str) -> bool:

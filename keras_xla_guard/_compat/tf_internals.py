@@ -14,6 +14,7 @@ import tensorflow as tf
 MISSING = ""
 try:
     from tensorflow.core.framework import attr_value_pb2, function_pb2
+    from tensorflow.python import pywrap_tfe
     from tensorflow.python.eager import context, execute, record
     from tensorflow.python.framework import config, kernels, op_callbacks, op_def_registry
     from tensorflow.python.framework.func_graph import FuncGraph
@@ -23,6 +24,16 @@ except ImportError as error:
     MISSING = str(error)
 
 FlatCall = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+# The classes behind the strategies that the guard handles.
+KNOWN_STRATEGIES = frozenset(
+    """_DefaultDistributionStrategy CollectiveAllReduceStrategy MirroredStrategy
+    MultiWorkerMirroredStrategy OneDeviceStrategy
+    _CollectiveAllReduceStrategyExperimental""".split()
+)
+# The function in which `tf.repeat` makes its ops.
+REPEAT_FUNCTION = "repeat_with_axis"
+# What the functions of a loaded SavedModel are called.
+RESTORED_FUNCTION = "restored_function_body"
 
 
 # Protocol buffers and registries
@@ -67,6 +78,24 @@ def called_function(graph: Any, name: str) -> tuple[Any, Any] | None:
             return function.graph, function.cached_definition.attr
         graph = getattr(graph, "outer_graph", None) if graph.building_function else None
     return None
+
+
+def enclosing_graphs(graph: Any) -> Iterator[Any]:
+    """`graph`, if it is a function's, and those of the functions around it."""
+    while getattr(graph, "outer_graph", None) is not None:
+        yield graph
+        graph = graph.outer_graph
+
+
+def converted_by_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, converted if AutoGraph is on in the trace that is being made."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), False)
+
+
+def hide_from_autograph(function: Callable[..., Any]) -> None:
+    """Unlike `do_not_convert`, this leaves AutoGraph on for what `function` calls."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
 
 
 def is_tracing_for_xla() -> bool:
@@ -127,6 +156,17 @@ def run_op(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...], count:
     return execute.quick_execute(op_type.encode(), count, inputs, attrs or None, runtime) or []
 
 
+def run_op_on_host(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...]) -> tf.Tensor:
+    """An op with one output, whatever the device scope."""
+    handle = context.context()._handle
+    return pywrap_tfe.TFE_Py_Execute(handle, "/device:CPU:0", op_type, inputs, attrs, 1)[0]
+
+
+def resource_identity(handle: tf.Tensor) -> str:
+    """The same for any two handles of one variable."""
+    return handle._summarize_value()
+
+
 def anonymous_name() -> str:
     return context.anonymous_name()
 
@@ -145,17 +185,17 @@ def is_chief() -> bool:
     return leader == f"/job:{own.job_name}/replica:0/task:{own.task_index}"
 
 
-def seed_epoch() -> object:
-    """An object that `tf.random.set_seed` replaces, just as it rewinds every plain stream."""
-    return getattr(context.context(), "_rng", None)
-
-
 def is_deterministic() -> bool:
     return config.is_op_determinism_enabled()
 
 
 def set_deterministic(enabled: bool) -> None:
     (config.enable_op_determinism if enabled else config.disable_op_determinism)()
+
+
+def compiler_setting() -> str:
+    """What XLA reads as it compiles, but leaves out of the key of its cache."""
+    return f"{is_deterministic()} {tf.config.experimental.tensor_float_32_execution_enabled()}"
 
 
 def shape_tuple(tensor: tf.Tensor) -> tuple[int, ...]:

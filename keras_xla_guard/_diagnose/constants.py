@@ -55,6 +55,8 @@ class Demands:
 
 
 def named_constant_inputs(node: Node) -> list[Value]:
+    if node.bodies:
+        return []
     names = _BY_OP.get(node.op, _CONSTANT_INPUTS)
     return [value for name, value in named_inputs(node) if name in names]
 
@@ -62,16 +64,15 @@ def named_constant_inputs(node: Node) -> list[Value]:
 def constant_inputs(node: Node, knowledge: Knowledge) -> list[Value]:
     if node.bodies or node.op in ("Assert", "Const"):
         return []
-    named, needed = named_inputs(node), named_constant_inputs(node)
-    if node.op == "EmptyTensorList" and len(node.inputs) == len(named):
+    needed = named_constant_inputs(node)
+    if node.op == "EmptyTensorList" and not node.sizes:
         needed = node.inputs
     elif node.op == "StridedSlice" and not all(value in knowledge for value in needed):
         needed = _slice_bounds(node) or needed
     elif node.op == "StridedSliceGrad" and node.origin.is_gradient:
         # The forward slice has settled the lengths, and a position may be anything.
         needed = [node.inputs[0], node.inputs[3]] if slices.has_unit_strides(node) else needed
-    # What follows the op's own inputs is a size that a rewrite has asked for.
-    return needed + node.inputs[len(named) : len(node.inputs) - node.has_bucket]
+    return needed + node.sizes
 
 
 def _slice_bounds(node: Node) -> list[Value] | None:

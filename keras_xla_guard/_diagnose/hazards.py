@@ -6,12 +6,6 @@ import re
 
 from keras_xla_guard._graph.ir import Node
 
-# The size of the result depends on the values of the inputs. XLA's dynamic shapes give wrong
-# results or abort the process, so these are padded or stay outside.
-DATA_SIZED = frozenset(
-    """Where Unique UniqueV2 UniqueWithCounts UniqueWithCountsV2 DynamicPartition ListDiff
-    NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV5""".split()
-)
 # What XLA does rightly with the states that a loop saves, and with a TensorArray of fixed size.
 STACK_OPS = frozenset(
     """EmptyTensorList TensorListPushBack TensorListPopBack TensorListElementShape""".split()
@@ -30,10 +24,6 @@ _UNSAFE = re.compile(
     |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2)$""",
     re.VERBOSE,
 )
-_SAMPLERS = re.compile(
-    r"Random(?!GammaGrad)|Multinomial|TruncatedNormal|CandidateSampler|^Stateful(Uniform|Standard)"
-    r"|SampleDistortedBoundingBox|StatelessShuffle|StochasticCast"
-)
 
 
 def grows_an_array(node: Node) -> bool:
@@ -41,20 +31,8 @@ def grows_an_array(node: Node) -> bool:
     return name in node.attrs and node.attrs[name].b
 
 
-def is_sampler(node: Node) -> bool:
-    return bool(_SAMPLERS.search(node.op))
-
-
 def is_unsafe(node: Node) -> bool:
     return bool(_UNSAFE.match(node.op))
-
-
-def is_collective(node: Node) -> bool:
-    return node.op.startswith(("Collective", "Nccl"))
-
-
-def is_pipeline(node: Node) -> bool:
-    return "Iterator" in node.op or "Dataset" in node.op or node.op == "OptionalHasValue"
 
 
 def keeps_a_seeded_stream(node: Node) -> bool:

@@ -3,34 +3,51 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 
 import tensorflow as tf
 
-from keras_xla_guard._diagnose import hazards, kernels
+from keras_xla_guard._diagnose import hazards, kernels, op_kinds
 from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
-from keras_xla_guard._graph.ir import BRANCHES, PYTHON_CALLS, Graph, Node
+from keras_xla_guard._graph.ir import BRANCHES, Graph, Node
 from keras_xla_guard._graph.knowledge import Knowledge
 
 
 @dataclasses.dataclass(frozen=True)
 class Obstacle:
-    # The id of a finding. It is empty where there is nothing to tell the user.
+    # The id of a finding.
     id: str
     detail: str = ""
     # Whether a rewrite may lift it.
     is_repairable: bool = False
 
 
-# Outside XLA, but no part of the model's work, so the report does not count it.
-BOOKKEEPING = Obstacle("", "bookkeeping")
+class Unreported(enum.Enum):
+    """Why an op runs outside XLA, where that calls for no finding of its own."""
+
+    # Because of another op, which has the finding.
+    FOLLOWS = enum.auto()
+    # It is no part of the model's work, so the report does not count it either.
+    BOOKKEEPING = enum.auto()
+    # It belongs to the user's own `tf.function` around a guarded one.
+    UNGUARDED = enum.auto()
+    # The plan that is being timed leaves its family outside.
+    BY_CHOICE = enum.auto()
+
+
+Exclusion = Obstacle | Unreported
+
+
+def finding_of(exclusion: Exclusion | None) -> str | None:
+    return exclusion.id if isinstance(exclusion, Obstacle) else None
 
 
 def diagnose(
     graph: Graph, target: Target, devices: Devices, knowledge: Knowledge
-) -> dict[Node, Obstacle]:
+) -> dict[Node, Exclusion]:
     """The obstacles of single ops, at any depth. Loops and branches are judged by their parts."""
-    obstacles = {}
+    obstacles: dict[Node, Exclusion] = {}
     for inner in graph.graphs():
         messages = assertion_messages(inner)
         for node in inner.nodes:
@@ -47,7 +64,7 @@ def diagnose(
                 obstacles[node] = Obstacle("control-flow", "It takes or returns strings.")
             elif node.op in BRANCHES and tf.resource in node.dtypes:
                 obstacles[node] = Obstacle("control-flow", "It chooses between variables.")
-    return {**dict.fromkeys(free_running_counters(graph), BOOKKEEPING), **obstacles}
+    return {**dict.fromkeys(free_running_counters(graph), Unreported.BOOKKEEPING), **obstacles}
 
 
 def assertion_messages(graph: Graph) -> dict[Node, Node]:
@@ -79,25 +96,18 @@ def _variable_obstacle(node: Node, devices: Devices) -> Obstacle | None:
 def _op_obstacle(node: Node, device: str, deterministic: bool) -> Obstacle | None:
     if node.op == "Assert":
         return None
-    if node.op in PYTHON_CALLS:
-        return Obstacle("python-callback")
-    if hazards.is_pipeline(node):
-        return Obstacle("input-pipeline")
-    if hazards.is_collective(node):
-        return Obstacle("collective")
-    if "Table" in node.op:
-        return Obstacle("lookup-table")
+    kind = op_kinds.finding_for(node.op)
+    if kind is not None and kind != "random-sampler":
+        return Obstacle(kind)
     if tf.string in node.dtypes or any(value.dtype == tf.string for value in node.inputs):
         return Obstacle("side-effect" if node.has_effect else "string-op")
     if node.op.startswith("Optional"):
         return None
     if tf.resource in node.dtypes:
         return Obstacle("side-effect")
-    if node.op in hazards.DATA_SIZED:
-        return Obstacle("dynamic-size")
     if deterministic and node.op in hazards.NONDETERMINISTIC_POOLING:
         return Obstacle("nondeterministic-op", is_repairable=True)
-    if hazards.is_sampler(node) and not node.always_compiled:
+    if kind == "random-sampler" and not node.always_compiled:
         return Obstacle("random-sampler", is_repairable=True)
     if not kernels.has_xla_kernel(node, device):
         if node.has_effect and not node.op.startswith(("Resource", "CheckNumerics")):

@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._diagnose.obstacles import Exclusion, Obstacle, Unreported
 from keras_xla_guard._graph.ir import Graph, Node
 from keras_xla_guard._trace.markers import INSIDE, OUTSIDE
 
 
 def requested_outside(
     graph: Graph, entries: Sequence[Any], only_marked: bool = False
-) -> tuple[dict[Node, Obstacle], set[str]]:
+) -> tuple[dict[Node, Exclusion], set[str]]:
     """Returns those ops, and the names of the entries that matched any.
 
     With `only_marked`, the graph is the user's own `tf.function`, and only the guarded
     functions that it calls may be compiled.
     """
     wanted = {entry if isinstance(entry, str) else id(entry): name_of(entry) for entry in entries}
-    found, matched = {}, set()
+    found: dict[Node, Exclusion] = {}
+    matched: set[str] = set()
     for node in graph.walk():
         origin = node.origin
         if node.op == "Const":
@@ -31,7 +32,7 @@ def requested_outside(
         names = {wanted[key] for key in keys if key in wanted}
         matched |= names
         if only_marked and INSIDE not in origin.path:
-            found[node] = Obstacle("")
+            found[node] = Unreported.UNGUARDED
         elif names or OUTSIDE in origin.path:
             found[node] = Obstacle("user-outside")
     return found, matched

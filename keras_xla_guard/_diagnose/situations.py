@@ -10,15 +10,6 @@ import tensorflow as tf
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._trace.strategies import strategies_of
 
-_STRATEGIES = {
-    "_DefaultDistributionStrategy",
-    "CollectiveAllReduceStrategy",
-    "MirroredStrategy",
-    "MultiWorkerMirroredStrategy",
-    "OneDeviceStrategy",
-    "_CollectiveAllReduceStrategyExperimental",
-}
-
 
 def unsupported_situation(model: Any = None, traced: Any = None) -> str:
     """Why the guard does not apply to a model or a traced graph, or else ""."""
@@ -36,7 +27,7 @@ def unsupported_situation(model: Any = None, traced: Any = None) -> str:
         strategies += [getattr(v, "distribute_strategy", None) for v in traced.variables]
     kinds = [type(strategy) for strategy in strategies if strategy is not None]
     for kind in (*kinds, *(() if traced is None else strategies_of(traced))):
-        if not _STRATEGIES.intersection(each.__name__ for each in kind.__mro__):
+        if not tf_internals.KNOWN_STRATEGIES.intersection(each.__name__ for each in kind.__mro__):
             name = kind.__name__
             is_tpu = "TPU" in name
             return "A TPU always runs XLA." if is_tpu else f"The guard does not handle {name}."

@@ -16,12 +16,16 @@ class Target:
     # Where ops go that name no device, in full.
     default_device: str
     deterministic: bool
-    # Where each variable lives, by its argument of the traced graph.
-    variable_devices: Mapping[Node, str] = dataclasses.field(default_factory=dict)
+    # Where each variable lives, by its position among the step's inputs.
+    variable_devices: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @property
     def device_type(self) -> str:
         return device_type(self.default_device)
+
+    @property
+    def host(self) -> str:
+        return complete_device("/device:CPU:0", self.default_device)
 
 
 @functools.cache
@@ -53,6 +57,12 @@ def _is_usable(default: str, device: str) -> bool:
     return device == default or is_present(device) or not tf.config.get_soft_device_placement()
 
 
+def usable_device(device: str, default: str) -> str:
+    """Where an op runs that asks for `device`, which may be partial or empty."""
+    complete = complete_device(device, default)
+    return complete if _is_usable(default, complete) else default
+
+
 class Devices:
     """The device of every node, nested ones included."""
 
@@ -60,7 +70,7 @@ class Devices:
         self._target = target
         self._nodes: dict[Node, str] = {}
         self._is_usable = functools.cache(functools.partial(_is_usable, target.default_device))
-        self._handles = {Value(arg): device for arg, device in target.variable_devices.items()}
+        self._handles = {Value(graph.args[i]): each for i, each in target.variable_devices.items()}
         self._visit(graph, target.default_device)
 
     def __getitem__(self, node: Node) -> str:

@@ -1,1 +1,1 @@
-"""The public functions and classes: thin adapters over one supervised `tf.function`."""
+"""The public functions and classes: thin adapters over one hooked `tf.function`."""

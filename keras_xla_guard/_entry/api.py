@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from keras_xla_guard._entry import functions, models
 from keras_xla_guard._entry.callback import XlaGuard
-from keras_xla_guard._options import parse_options
+from keras_xla_guard._options import FunctionOptions, listing_options, parse_options
 from keras_xla_guard._report.report import Report
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _NOT_GIVEN: Any = object()
+# A model, or a function with its parameters and its result.
+Target = TypeVar("Target", bound=Callable[..., Any])
 
 
+@overload
+def guard(target: Target, /, **options: Unpack[FunctionOptions]) -> Target: ...
+
+
+@overload
+def guard(**options: Unpack[FunctionOptions]) -> Callable[[Target], Target]: ...
+
+
+@listing_options
 def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     """Run a model's steps, or a function, in XLA as far as that is correct.
 
@@ -46,11 +61,11 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     return functions.guard_function(target, parsed, tracing)
 
 
-def unguard(target: Any) -> Any:
+def unguard(target: Target) -> Target:
     """Undo `guard`, and return `target`. A model follows its own `jit_compile` again."""
-    supervisor = functions.supervisor_of(target)
-    if supervisor is not None:
-        supervisor.reset(dataclasses.replace(supervisor.options, mode="off"))
+    guarded = functions.guard_of(target)
+    if guarded is not None:
+        guarded.reset(dataclasses.replace(guarded.options, mode="off"))
     elif models.is_model(target):
         models.unguard_model(target)
     elif not callable(target):
@@ -61,8 +76,8 @@ def unguard(target: Any) -> Any:
 def report(target: Any) -> Report:
     """What runs where so far, and why, for a guarded model or function or an `XlaGuard`."""
     if isinstance(target, XlaGuard):
-        return Report(target._state.reports() if target._state else ())
-    state = functions.supervisor_of(target) or models.guard_of(target)
+        return Report(target.reports())
+    state = functions.guard_of(target) or models.guard_of(target)
     if state is None:
         raise ValueError(
             "`report` takes a guarded model, a guarded function or an XlaGuard callback, and this "

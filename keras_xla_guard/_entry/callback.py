@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
 from keras_xla_guard._entry import models
-from keras_xla_guard._options import parse_options
+from keras_xla_guard._options import GuardOptions, listing_options, parse_options
+from keras_xla_guard._report.functions import FunctionReport
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class XlaGuard(keras.callbacks.Callback):
@@ -21,10 +25,14 @@ class XlaGuard(keras.callbacks.Callback):
         **options: As for `guard`.
     """
 
-    def __init__(self, **options: Any) -> None:
+    @listing_options
+    def __init__(self, **options: Unpack[GuardOptions]) -> None:
         super().__init__()
         self._options = parse_options(options)
         self._state: models.ModelGuard | None = None
+
+    def reports(self) -> tuple[FunctionReport, ...]:
+        return self._state.reports() if self._state else ()
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)

@@ -6,29 +6,32 @@ import contextlib
 import dataclasses
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import functions, models
 from keras_xla_guard._explain import steps
 from keras_xla_guard._explain.devices import parse_device
 from keras_xla_guard._explain.dry_run import dry_run, without_a_plan
-from keras_xla_guard._options import Options, parse_options
+from keras_xla_guard._options import FunctionOptions, Options, listing_options, parse_options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.report import Report
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@listing_options
 def explain(
     target: Any,
     /,
     *example_inputs: Any,
     device: str | None = None,
     step: str | None = None,
-    **options: Any,
+    **options: Unpack[FunctionOptions],
 ) -> Report:
     """What XLA would make of a step, from a dry run: no weight, seed or iterator moves.
 
@@ -47,8 +50,9 @@ def explain(
         **options: As for `guard`. Those of a guarded target are the defaults. The plan is
             always that of `mode="xla"`.
     """
-    tracing = functions.take_tracing_arguments(options)
-    parsed, device = _options_for(target, options), parse_device(device)
+    given = dict(options)
+    tracing = functions.take_tracing_arguments(given)
+    parsed, device = _options_for(target, given), parse_device(device)
     if not tf.executing_eagerly():
         raise RuntimeError("`explain` cannot be called inside a `tf.function`.")
     if models.is_model(target):
@@ -58,17 +62,19 @@ def explain(
     functions.check_is_function(target, "explain", ", x")
     if step is not None:
         raise TypeError("`step` is an option for models, not for functions.")
-    name = functions.function_name(target)
+    described = functions.step_of(target)
     reason = unsupported_situation()
     if reason:
-        return without_a_plan(name, Finding("not-applicable", detail=reason))
+        return without_a_plan(described, Finding("not-applicable", detail=reason))
     with _keeping_python_seeds(target):
-        return dry_run(name, steps.trace_function(target, example_inputs, tracing), device, parsed)
+        return dry_run(
+            described, steps.trace_function(target, example_inputs, tracing), device, parsed
+        )
 
 
 def _options_for(target: Any, given: dict[str, Any]) -> Options:
     parsed = parse_options(given)
-    state = functions.supervisor_of(target) or models.guard_of(target)
+    state = functions.guard_of(target) or models.guard_of(target)
     changes = {name: getattr(parsed, name) for name in given}
     return dataclasses.replace(state.options if state else parsed, **{**changes, "mode": "xla"})
 
@@ -93,10 +99,10 @@ def _explain_model(
         )
     reason = unsupported_situation(model)
     if reason:
-        return without_a_plan(step, Finding("not-applicable", detail=reason))
+        return without_a_plan(models.step_of(model, step), Finding("not-applicable", detail=reason))
     with _keeping_python_seeds(model):
         traced = steps.trace_model(model, step, examples)
-        return dry_run(step, traced, device, options, keras_internals.layer_names(model))
+        return dry_run(models.step_of(model, step), traced, device, options)
 
 
 @contextlib.contextmanager

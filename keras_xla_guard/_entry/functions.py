@@ -1,4 +1,4 @@
-"""Puts a `tf.function` under a supervisor."""
+"""Hooks a `tf.function`, so that a `GuardedFunction` runs its eager calls."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
-from keras_xla_guard._report.report import StrictModeError
+from keras_xla_guard._report.functions import StepKind
 from keras_xla_guard._run import user_errors
-from keras_xla_guard._run.supervisor import Supervisor
+from keras_xla_guard._run.guarded_function import GuardedFunction
+from keras_xla_guard._run.step import Step
 from keras_xla_guard._trace import layers, markers, strategies
 
-_SUPERVISOR = "_xla_guard_supervisor"
+_GUARD = "_xla_guard"
 
 
-def supervisor_of(function: Any) -> Supervisor | None:
+def guard_of(function: Any) -> GuardedFunction | None:
     is_function = isinstance(function, function_hooks.FunctionType)
-    return vars(function).get(_SUPERVISOR) if is_function else None
+    return vars(function).get(_GUARD) if is_function else None
 
 
 def take_tracing_arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -45,27 +46,35 @@ def check_is_function(target: Any, entry: str, other_arguments: str = "") -> Non
         raise TypeError(f"`{entry}` takes a Keras model or a function. Received: {target!r}")
 
 
-def function_name(function: Any) -> str:
+def step_of(function: Any) -> Step:
+    if (guard := guard_of(function)) is not None:
+        return guard.step
     name = getattr(function, "__name__", None) or type(function).__name__
-    is_loaded = name == "restored_function_body" or hasattr(function, "structured_input_signature")
-    return "loaded function" if is_loaded else name
+    if name == tf_internals.RESTORED_FUNCTION or hasattr(function, "structured_input_signature"):
+        name = "loaded function"
+    return Step(StepKind.FUNCTION, name, wants_xla=function_hooks.asks_for_xla(function))
 
 
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
-    supervisor = supervisor_of(function)
-    if supervisor is not None and not tracing:
-        if supervisor.options != options:
-            supervisor.reset(options)
+    guard = guard_of(function)
+    if guard is not None and not tracing:
+        if guard.options != options:
+            guard.reset(options)
         return function
-    name = function_name(function)
+    step = step_of(function)
     if function_hooks.has_python_source(function):
         tracing = {**function_hooks.function_arguments(function), **tracing}
         function = function.python_function
     elif isinstance(function, tf.types.experimental.Callable):
         function = _calling(function)
-    guarded = tf.function(function, **tracing)
-    supervise(guarded, Supervisor(name, options))
+    return _new_function(function, tracing, step, options)
+
+
+def _new_function(function: Any, tracing: dict[str, Any], step: Step, options: Options) -> Any:
+    guarded, guard = tf.function(function, **tracing), GuardedFunction(step, options)
+    attach(guarded, guard)
+    function_hooks.copy_as(guarded, _new_function, lambda: (function, tracing, step, guard.options))
     return guarded
 
 
@@ -76,59 +85,69 @@ def _calling(function: Any) -> Callable[..., Any]:
     return restored_function
 
 
-def supervise(function: Any, supervisor: Supervisor) -> None:
+def attach(function: Any, guard: GuardedFunction) -> None:
     """Hook this one `tf.function` object, and the copies that TensorFlow makes of it."""
-    setattr(function, _SUPERVISOR, supervisor)
+    setattr(function, _GUARD, guard)
     if tf_internals.MISSING:
-        supervisor.note(Finding("not-applicable", detail=unsupported_situation()))
+        guard.note(Finding("not-applicable", detail=unsupported_situation()))
         return
-    copies = functools.partial(supervise, supervisor=supervisor)
+    copies = functools.partial(attach, guard=guard)
     try:
         function_hooks.check_hookable(function)
-        function_hooks.around_tracing(function, layers.noting_layers)
+        function_hooks.around_tracing(function, functools.partial(_tracing, guard))
         shortcuts = Shortcuts(function)
-        function_hooks.around_calls(function, functools.partial(_watching, supervisor, shortcuts))
+        function_hooks.around_calls(function, functools.partial(_watching, guard, shortcuts))
         function_hooks.on_each_trace(function, lambda _: shortcuts.forget())
-        function_hooks.on_each_trace(function, functools.partial(_redirect, supervisor.runner_for))
+        function_hooks.on_each_trace(function, functools.partial(_redirect, guard.run))
         function_hooks.on_each_method(function, copies)
         function_hooks.on_each_clone(function, copies)
     except (AttributeError, ImportError, TypeError) as error:
         detail = f"TensorFlow {tf.__version__} has moved something that the guard needs ({error})."
-        supervisor.note(Finding("not-applicable", detail=detail))
+        guard.note(Finding("not-applicable", detail=detail))
 
 
-def _redirect(runner_for: Callable[..., Any], concrete: Any) -> None:
-    function_hooks.redirect_eager_calls(concrete, runner_for)
+def _redirect(intercept: function_hooks.Interceptor, concrete: Any) -> None:
+    function_hooks.redirect_eager_calls(concrete, intercept)
+
+
+@contextlib.contextmanager
+def _tracing(guard: GuardedFunction) -> Iterator[None]:
+    if guard.options.is_off:
+        yield
+        return
+    try:
+        with layers.noting_layers():
+            yield
+    except StopIteration:
+        raise
+    except Exception as error:
+        # Inside the user's own `jit_compile=True`, XLA may well be the cause.
+        if not tf_internals.is_tracing_for_xla():
+            user_errors.note_error_of_tracing(error)
+        raise
 
 
 def _watching(
-    supervisor: Supervisor, shortcuts: Shortcuts, call: Callable[..., Any]
+    guard: GuardedFunction, shortcuts: Shortcuts, call: Callable[..., Any]
 ) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
-            with _inside_another_function(supervisor):
+            with _inside_another_function(guard):
                 return call(*args, **kwargs)
-        try:
-            return (call if supervisor.options.is_off else shortcuts)(*args, **kwargs)
-        except (StrictModeError, StopIteration, tf.errors.OpError):
-            raise
-        except Exception as error:
-            if not supervisor.options.is_off:
-                user_errors.clear_xla_of_tracing(error)
-            raise
+        return (call if guard.options.is_off else shortcuts)(*args, **kwargs)
 
     return watched_call
 
 
 @contextlib.contextmanager
-def _inside_another_function(supervisor: Supervisor) -> Iterator[None]:
+def _inside_another_function(guard: GuardedFunction) -> Iterator[None]:
     """A call from an unguarded `tf.function` is compiled when that function runs."""
     is_taken_care_of = layers.is_noting_layers() or tf_internals.is_tracing_for_xla()
-    if is_taken_care_of or supervisor.options.is_off:
+    if is_taken_care_of or guard.options.is_off:
         yield
         return
     strategies.note_strategy(tf.compat.v1.get_default_graph())
-    runner_for = functools.partial(supervisor.runner_for, only_marked=True)
-    function_hooks.on_enclosing_trace(functools.partial(_redirect, runner_for))
+    intercept = functools.partial(guard.run, only_marked=True)
+    function_hooks.on_enclosing_trace(functools.partial(_redirect, intercept))
     with tf.name_scope(markers.INSIDE):
         yield

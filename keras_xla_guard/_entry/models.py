@@ -1,18 +1,18 @@
-"""Guards a Keras model, by supervising the step functions that Keras makes for it."""
+"""Guards a Keras model, by hooking the step functions that Keras makes for it."""
 
 from __future__ import annotations
 
-import types
 import weakref
 from typing import Any
 
-from keras_xla_guard._compat import function_hooks, keras_internals
+from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry.functions import supervise, supervisor_of
+from keras_xla_guard._entry import functions
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
-from keras_xla_guard._report.functions import FunctionReport
-from keras_xla_guard._run.supervisor import Supervisor
+from keras_xla_guard._report.functions import FunctionReport, StepKind
+from keras_xla_guard._run.guarded_function import GuardedFunction
+from keras_xla_guard._run.step import Step
 
 STEPS = ("train", "test", "predict")
 
@@ -21,12 +21,17 @@ class ModelGuard:
     def __init__(self, options: Options) -> None:
         self.options = options
         # Holds what concerns the whole model, so that it is said once.
-        self.general = Supervisor("model", options)
-        self.supervisors: dict[str, Supervisor] = {}
+        self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
+        self.steps: dict[str, GuardedFunction] = {}
 
     def reports(self) -> tuple[FunctionReport, ...]:
-        each = [self.general, *(self.supervisors[s] for s in STEPS if s in self.supervisors)]
-        return tuple(report for supervisor in each for report in supervisor.reports())
+        each = [self.general, *(self.steps[step] for step in STEPS if step in self.steps)]
+        return tuple(report for guard in each for report in guard.reports())
+
+
+def step_of(model: Any, name: str) -> Step:
+    layer_names = keras_internals.layer_names(model)
+    return Step(StepKind(name), name, False, layer_names, keras_internals.planned_calls)
 
 
 class _Maker:
@@ -50,43 +55,18 @@ class _Maker:
                 result = make(model, *arguments)
             function = getattr(model, f"{self._step}_function", None)
             if function is not before:
-                self._supervise(function, keras_internals.layer_names(model))
+                self._attach(function, step_of(model, self._step))
         return result
 
-    def _supervise(self, function: Any, layer_names: set[str]) -> None:
-        supervisor = Supervisor(self._step, self.state.options, layer_names)
-        self.state.supervisors[self._step] = supervisor
-        found = _tf_functions_in(function)
+    def _attach(self, function: Any, step: Step) -> None:
+        guard = self.state.steps[self._step] = GuardedFunction(step, self.state.options)
+        found = keras_internals.tf_functions_in(function)
         for each in found:
-            if supervisor_of(each) is None:
-                supervise(each, supervisor)
+            if functions.guard_of(each) is None:
+                functions.attach(each, guard)
         if not found:
             detail = "Keras made no tf.function for this step."
             self.state.general.note(Finding("not-applicable", detail=detail))
-
-
-def _tf_functions_in(function: Any) -> list[Any]:
-    """Keras wraps its `tf.function`s in Python closures, differently in each release."""
-    reached = {id(function): function}
-    pending = [function]
-    for current in pending:
-        if isinstance(current, function_hooks.FunctionType):
-            inner = [current.python_function]
-        else:
-            inner = [_content(cell) for cell in getattr(current, "__closure__", None) or ()]
-        for each in inner:
-            is_function = isinstance(each, types.FunctionType | function_hooks.FunctionType)
-            if is_function and id(each) not in reached:
-                reached[id(each)] = each
-                pending.append(each)
-    return [each for each in pending if isinstance(each, function_hooks.FunctionType)]
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
 
 
 def is_model(target: Any) -> bool:
@@ -109,8 +89,8 @@ def guard_model(model: Any, options: Options) -> ModelGuard:
         _forget_functions(model)
     elif state.options != options:
         state.options = state.general.options = options
-        for supervisor in state.supervisors.values():
-            supervisor.reset(options)
+        for guard in state.steps.values():
+            guard.reset(options)
     return state
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, overload
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._trace.markers import marking_outside
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class _Outside:
@@ -23,19 +27,27 @@ class _Outside:
     def __exit__(self, *exception: Any) -> None:
         self._entered.pop().__exit__(*exception)
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
-        def run_outside(*args: Any, **kwargs: Any) -> Any:
-            status = tf.__internal__.autograph.control_status_ctx()
+        def run_outside(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             with marking_outside():
                 if tf.executing_eagerly():
                     return function(*args, **kwargs)
-                converted = tf.__internal__.autograph.tf_convert(function, status, False)
-                return converted(*args, **kwargs)
+                return tf_internals.converted_by_autograph(function)(*args, **kwargs)
 
         # AutoGraph converts the user's function, and has no business with this one.
-        run_outside.autograph_info__ = None  # type: ignore[attr-defined]
+        tf_internals.hide_from_autograph(run_outside)
         return run_outside
+
+
+@overload
+def outside_compilation() -> _Outside: ...
+
+
+@overload
+def outside_compilation(
+    function: Callable[Arguments, Result], /
+) -> Callable[Arguments, Result]: ...
 
 
 @tf.autograph.experimental.do_not_convert

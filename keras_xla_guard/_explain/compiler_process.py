@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pathlib
 import pickle
@@ -13,10 +14,9 @@ import tempfile
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._compat import dry_calls
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._explain import replay
-from keras_xla_guard._trial.lowering import content_of
+from keras_xla_guard._trial.lowering import content_of, readable_form
 
 # Only sizes and axes are compiled in, so larger tensors travel as their shapes.
 _LARGEST_SENT = 4096
@@ -25,17 +25,18 @@ _EMITTER_FLAG = "--xla_dump_emitter_re=llvm"
 
 
 def job_for(region: Region, inputs: list[tf.Tensor], deterministic: bool) -> replay.Job:
-    arguments = []
-    for index in region.lowered.used:
-        tensor, is_variable = inputs[index], index in region.variable_dtypes
+    arguments, form = [], readable_form(region)
+    pairs = itertools.zip_longest(region.lowered.used, region.xla_inputs(inputs))
+    for index, tensor in pairs:
+        is_variable = index in region.variable_dtypes
         if is_variable:
             tensor = content_of(tensor, region.variable_dtypes[index])
         is_sent = index in region.lowered.constants or tensor.shape.num_elements() <= _LARGEST_SENT
         content = tensor.numpy() if is_sent else None
         arguments.append(replay.Input(tensor.dtype.name, tuple(tensor.shape), content, is_variable))
     return replay.Job(
-        region.xla.name,
-        dry_calls.serialized_functions(region.xla.name),
+        form.name,
+        [proto.SerializeToString() for proto in form.protos],
         arguments,
         device_type(region.plan.colour.device),
         deterministic and not region.plan.colour.is_relaxed,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from typing import Any
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import dry_calls
 from keras_xla_guard._diagnose.target import Target, complete_device, is_present
-from keras_xla_guard._run.trace import Trace
+from keras_xla_guard._run.trace import current_target
 
 _DEVICE = re.compile(r"/?(?:device:)?(CPU|GPU)(?::(\d+))?", re.IGNORECASE)
 # TensorFlow keeps variables of these types on the host.
@@ -26,17 +27,17 @@ def parse_device(device: Any) -> str | None:
     return f"/device:{match[1].upper()}:{match[2] or 0}"
 
 
-def target_for(device: str | None, trace: Trace, inputs: list[tf.Tensor]) -> Target:
-    if device is None:
-        return trace.target(inputs)
-    if is_present(device):
-        with tf.device(device):
-            return trace.target(inputs)
-    here = trace.target(inputs)
+def target_for(device: str | None, inputs: list[tf.Tensor]) -> tuple[Target, str]:
+    """Also returns the device that is present and stands in for the target's."""
+    is_here = device is None or is_present(device)
+    with tf.device(device) if device and is_here else contextlib.nullcontext():
+        here = current_target(inputs)
+    if device is None or is_here:
+        return here, here.default_device
     absent = complete_device(device, here.default_device)
     variables = {
-        arg: here.variable_devices[arg] if dry_calls.variable_dtype(t) in _HOST_DTYPES else absent
-        for arg, t in zip(trace.graph.args, inputs, strict=True)
-        if arg in here.variable_devices
+        place: home if dry_calls.variable_dtype(inputs[place]) in _HOST_DTYPES else absent
+        for place, home in here.variable_devices.items()
     }
-    return dataclasses.replace(here, default_device=absent, variable_devices=variables)
+    there = dataclasses.replace(here, default_device=absent, variable_devices=variables)
+    return there, here.default_device

@@ -1,66 +1,104 @@
-"""Takes a traced step to its report."""
+"""Takes a traced step to its report, by the same verification that a real step gets."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import time
-from collections.abc import Collection
 
+import tensorflow as tf
+
+from keras_xla_guard._build.executable import Executable, compile_step
+from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._diagnose.requests import name_of
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._explain.devices import target_for
 from keras_xla_guard._explain.ir_files import write_ir
+from keras_xla_guard._explain.made_up_inputs import made_up_inputs
 from keras_xla_guard._explain.steps import TracedStep
-from keras_xla_guard._explain.survey import Survey
+from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._options import Options
-from keras_xla_guard._report.findings import Finding
-from keras_xla_guard._report.functions import FunctionReport
+from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.report import Report
-from keras_xla_guard._run.describe import describe
-from keras_xla_guard._run.runner import fault_finding
-from keras_xla_guard._run.trace import MOST_OPS, Trace
-from keras_xla_guard._trace.importer import TooLargeError
+from keras_xla_guard._run import reports
+from keras_xla_guard._run.state import SessionState
+from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.trace import TooLargeError, Trace
+from keras_xla_guard._trial.snapshot import Snapshot
+from keras_xla_guard._trial.verify import Decision, Depth, Request, Verdict, verify_and_mend
+
+Examples = dict[Region, list[tf.Tensor]]
 
 
-def dry_run(
-    name: str, step: TracedStep, device: str | None, options: Options, layers: Collection[str] = ()
-) -> Report:
-    """`layers` names those of the model, whether or not this step has ops of them."""
-    reason = unsupported_situation(traced=step.concrete.graph)
+def dry_run(step: Step, traced: TracedStep, device: str | None, options: Options) -> Report:
+    reason = unsupported_situation(traced=traced.concrete.graph)
     if reason:
-        return without_a_plan(name, Finding("not-applicable", detail=reason))
-    start = time.perf_counter()
+        return without_a_plan(step, Finding("not-applicable", detail=reason))
     try:
         with tf_internals.unobserved():
-            trace = Trace(step.concrete.graph)
-            inputs = step.inputs + trace.streams.counters
-            survey = Survey(*trace.prepare(target_for(device, trace, inputs), options), options)
-            survey.examine(inputs)
-            described = describe(name, survey)
-    except TooLargeError:
-        detail = f"It has more than {MOST_OPS:,} ops."
-        return without_a_plan(name, Finding("too-large", detail=detail))
+            return _report(step, traced, device, options)
+    except TooLargeError as error:
+        return without_a_plan(step, Finding("too-large", detail=str(error)))
     except Exception as error:
-        return without_a_plan(name, fault_finding(error))
-    described = dataclasses.replace(
-        described,
-        findings=(*described.findings, *_unmatched(options, {*trace.matched_outside, *layers})),
-        startup_seconds=time.perf_counter() - start,
+        return without_a_plan(step, fault_finding(error))
+
+
+def without_a_plan(step: Step, finding: Finding) -> Report:
+    writer = functools.partial(write_ir, step.name, False, [])
+    return Report((dataclasses.replace(step.blank_report(), findings=(finding,)),), writer)
+
+
+def _report(step: Step, traced: TracedStep, device: str | None, options: Options) -> Report:
+    start, trace = time.perf_counter(), Trace(TracedFunction.of(traced.concrete))
+    target, states_device = target_for(device, traced.inputs)
+    states = trace.stream_states(states_device)
+    planning = trace.plan_for(target, options)
+    depth = Depth.COMPARE if options.verify else Depth.COMPILE
+    # No other inputs will come to give a region a second chance.
+    request = Request(
+        depth, options.max_shapes, {}, trace.plain_step(False), step.wants_xla, chances=1
     )
-    regions = [(region, survey.examples.get(region)) for region in survey.regions_in_order()]
-    writer = functools.partial(write_ir, name, survey.prepared.target.deterministic, regions)
-    return Report((described,), writer)
+    executable = compile_step(planning.prepared, planning.policy)
+    executable, verdict, examples = _examine(executable, states.after(traced.inputs), request)
+    findings = [
+        *verdict.findings,
+        *reports.unmatched_outside(options, step, planning.matched_outside),
+    ]
+    if verdict.plain_error:
+        detail = f"TensorFlow said: {errors.gist(verdict.plain_error)}"
+        findings.append(Finding("example-fails", detail=detail))
+    seconds = time.perf_counter() - start
+    state = SessionState(executable, verdict.history, None, tuple(findings), (), seconds)
+    report = reports.report_of(step.blank_report(), state, options)
+    is_verified = report.verified and verdict.decision is Decision.APPROVED
+    regions = [(region, examples.get(region)) for region in executable.regions_in_order()]
+    writer = functools.partial(write_ir, step.name, target.deterministic, regions)
+    return Report((dataclasses.replace(report, verified=is_verified),), writer)
 
 
-def without_a_plan(name: str, finding: Finding) -> Report:
-    writer = functools.partial(write_ir, name, False, [])
-    return Report((FunctionReport(name, findings=(finding,)),), writer)
-
-
-def _unmatched(options: Options, matched: set[str]) -> list[Finding]:
-    names = [name for name in map(name_of, options.outside) if name not in matched]
-    names = [name for name in names if tf_internals.op_def(name) is None]
-    detail = f"Not found: {', '.join(map(repr, names))}."
-    return [Finding("outside-unmatched", detail=detail)] if names else []
+def _examine(
+    executable: Executable, inputs: list[tf.Tensor], request: Request
+) -> tuple[Executable, Verdict, Examples]:
+    """Regions that the example does not reach, as behind a callback, are lowered on zeros."""
+    while True:
+        executable, verdict = verify_and_mend(executable, Snapshot((), inputs), request)
+        request = dataclasses.replace(request, history=verdict.history)
+        known = dict(zip(map(Value, executable.prepared.graph.args), inputs, strict=True))
+        for region, tensors in verdict.examples.items():
+            known.update(zip(region.inputs, tensors, strict=True))
+        examples, knowledge = dict(verdict.examples), executable.prepared.knowledge
+        untried = []
+        for region in executable.regions_in_order():
+            zeros = None if region in examples else made_up_inputs(region, known, knowledge)
+            if zeros is not None:
+                examples[region] = zeros
+                untried.append((region, dict(zip(region.inputs, zeros, strict=True))))
+        if not untried:
+            return executable, verdict, examples
+        lowering = dataclasses.replace(request, depth=Depth.LOWER)
+        mended, _ = verify_and_mend(executable, Snapshot((), inputs, untried), lowering)
+        if mended is executable:
+            return executable, verdict, examples
+        executable = mended

@@ -15,7 +15,7 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.target import device_type, is_present
 from keras_xla_guard._explain.compiler_process import compile_elsewhere, job_for
-from keras_xla_guard._trial.lowering import compiler_ir
+from keras_xla_guard._trial.lowering import compiler_ir, readable_form
 
 _INDEX_VERSION = 1
 _OWN_FILE = re.compile(r"region_\d+/((optimized_)?hlo\.txt|llvm/[\w.-]+\.ll)")
@@ -72,7 +72,7 @@ def _contents(region: Region) -> dict[str, Any]:
     # HLO gives each instruction's op as `op_name`, which leads from there to the layer.
     layer_of = {
         name: node.origin.layer
-        for name, node in region.xla.nodes.items()
+        for name, node in readable_form(region).nodes.items()
         if node.origin.layer and node.op != "Const"
     }
     return {

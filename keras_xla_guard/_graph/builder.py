@@ -20,12 +20,14 @@ class Builder:
     nodes: list[Node]
     on_behalf_of: Node | None = None
     device: str | None = None
+    rule: str = ""
 
     def add(self, node: Node) -> Node:
         owner = self.on_behalf_of
         if owner is not None:
             node.name = f"{owner.name}/{node.op}"
             node.origin, node.copied_from, node.device = owner.origin, owner.source, owner.device
+            node.id, node.rule = owner.id, self.rule or owner.rule
         if self.device is not None:
             node.device = self.device
         self.nodes.append(node)
@@ -71,7 +73,7 @@ class Builder:
         copies: dict[Node, Node] = {}
         for node in graph.nodes:
             controls = [copies[other] for other in node.controls]
-            copy = node.copy([values[value] for value in node.inputs], controls)
+            copy = node.moved(values.__getitem__, controls)
             if after and node.is_stateful:
                 controls += after
             if self.on_behalf_of is not None:
@@ -98,13 +100,6 @@ def output_ports(op: str, attrs: Any) -> list[tuple[str, int, tf.DType]]:
     return ports
 
 
-def own_inputs(node: Node) -> list[Value]:
-    """The inputs of `node` without the sizes that a rewrite has appended."""
-    if node.bodies or not (node.rewrite or node.has_bucket or node.op == "EmptyTensorList"):
-        return node.inputs
-    return [value for _, value in named_inputs(node)]
-
-
 def named_inputs(node: Node) -> list[tuple[str, Value]]:
     """Each input of `node`, with the name that the op's definition gives it."""
     names: list[str] = []
@@ -115,4 +110,4 @@ def named_inputs(node: Node) -> list[tuple[str, Value]]:
         elif spec.type_list_attr:
             count = len(node.attrs[spec.type_list_attr].list.type)
         names += [spec.name] * count
-    return list(zip(names, node.inputs, strict=False))
+    return list(zip(names, node.inputs, strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value
+from keras_xla_guard._graph.ir import ARGUMENT, LOOPS, Graph, Node, Value
 from keras_xla_guard._graph.sets import DisjointSets
 
 # For each op that stores an item: the input that holds the item.
@@ -130,7 +130,7 @@ class Containers:
         for item in [node.inputs[place] for place in stored] + [Value(node, p) for p in loaded]:
             if item.dtype == tf.variant:
                 container(item).carriers.append(node)
-        if node.op == "_Arg":
+        if node.op == ARGUMENT:
             return
         for each in dict.fromkeys(container(v) for v in touched if v.dtype == tf.variant):
             each.nodes.append(node)

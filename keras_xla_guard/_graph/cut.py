@@ -34,7 +34,7 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> Cutting:
 
     def add(node: Node) -> None:
         controls = [copies[other] for other in node.controls if other in copies]
-        copies[node] = node.copy([inside(value) for value in node.inputs], controls)
+        copies[node] = node.moved(inside, controls)
         graph.nodes.append(copies[node])
         values.update(zip(node.outputs, copies[node].outputs, strict=True))
 
@@ -42,3 +42,9 @@ def cut_out(nodes: Sequence[Node], outputs: Sequence[Value]) -> Cutting:
         add(node)
     graph.results = [inside(value) for value in outputs]
     return Cutting(graph, inputs, list(outputs))
+
+
+def cut_out_plain(node: Node) -> Cutting:
+    """One op, taking only what its plain kernel does."""
+    plain = node.copy(node.inputs, [])
+    return cut_out([plain], plain.outputs)

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph import attrs as attr_codec
-from keras_xla_guard._graph.builder import own_inputs
-from keras_xla_guard._graph.cut import cut_out
-from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._graph.cut import cut_out_plain
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph, Node, Value
 
 # Cheap ops of which TensorFlow's Python layer builds its shape and axis arithmetic.
@@ -33,15 +33,14 @@ def run_node(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     # An eager sampler would share its stream with the user's own eager calls.
     complex_attrs = any("func" in spec.type or "tensor" in spec.type for spec in definition.attr)
     if complex_attrs or node.always_compiled or "seed2" in node.attrs:
-        cutting = cut_out([node], node.outputs)
+        cutting = cut_out_plain(node)
         given = dict(zip(node.inputs, inputs, strict=True))
-        return Function(cutting.graph, "op")([given[value] for value in cutting.inputs])
+        return Function(define(cutting.graph, "op"))([given[value] for value in cutting.inputs])
     attrs: list[Any] = []
     for spec in definition.attr:
         if spec.name in node.attrs:
             attrs += [spec.name, _for_eager(attr_codec.decode(node.attrs[spec.name]))]
-    count = len(own_inputs(node))
-    return tf_internals.run_op(node.op, inputs[:count], tuple(attrs), len(node.dtypes))
+    return tf_internals.run_op(node.op, inputs, tuple(attrs), len(node.dtypes))
 
 
 def interpret(
@@ -59,6 +58,12 @@ def interpret(
         for value in node.inputs + node.outputs:
             if last_user.get(value, node) is node:
                 values.pop(value, None)
+
+
+def byte_size(tensor: tf.Tensor) -> int:
+    """0 for handles, lists and strings, whose size does not follow from their shape."""
+    is_data = tensor.dtype not in (tf.resource, tf.variant, tf.string)
+    return tensor.shape.num_elements() * tensor.dtype.size if is_data else 0
 
 
 def _for_eager(value: Any) -> Any:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import attributes, tf_internals
 from keras_xla_guard._graph.origin import Origin
 
-ARGUMENT = "_Arg"
+ARGUMENT = attributes.ARGUMENT_OP
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 )
@@ -35,6 +34,12 @@ class Value(NamedTuple):
         return self.node.shapes[self.port]
 
 
+class Rewrite(NamedTuple):
+    rule: str
+    # It takes the node's inputs and then its sizes, and gives its outputs.
+    graph: Graph
+
+
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
     name: str
@@ -52,10 +57,18 @@ class Node:
     copied_from: Node | None = None
     # Traced under an inner `jit_compile=True`, and would differ or fail on a plain kernel.
     always_compiled: bool = False
-    # What stands in for this node inside XLA. It takes the node's inputs and gives its outputs.
-    rewrite: Graph | None = None
-    # Whether the last input is a size to which the result can be padded.
-    has_bucket: bool = False
+    # What stands in for this node inside XLA.
+    rewrite: Rewrite | None = None
+    # Sizes that XLA needs at compile time and the plain kernel does without: those that the
+    # rewrite takes after the inputs, or the bound of a loop's stack.
+    sizes: list[Value] = dataclasses.field(default_factory=list)
+    # A size to which the result can be padded.
+    bucket: Value | None = None
+    # Its place in the imported step, which every process that imports that step agrees on. A node
+    # that a pass adds has the id of the node that it works for.
+    id: int = -1
+    # The name of the rule that made this node, if one did.
+    rule: str = ""
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
@@ -74,8 +87,19 @@ class Node:
         return self.inputs[1:] if self.op in BRANCHES else self.inputs
 
     @property
+    def dependencies(self) -> list[Value]:
+        """Every value that this node takes in any of its forms."""
+        if not self.sizes and self.bucket is None:
+            return self.inputs
+        return [*self.inputs, *self.sizes, *filter(None, [self.bucket])]
+
+    @property
+    def producers(self) -> list[Node]:
+        return [value.node for value in self.dependencies]
+
+    @property
     def predecessors(self) -> list[Node]:
-        return [value.node for value in self.inputs] + self.controls
+        return self.producers + self.controls
 
     @property
     def is_stateful(self) -> bool:
@@ -95,6 +119,7 @@ class Node:
         self.attrs = {k: v for k, v in {**self.attrs, name: value}.items() if v is not None}
 
     def copy(self, inputs: list[Value], controls: list[Node]) -> Node:
+        """The plain op on other inputs. `moved` also keeps what its form for XLA needs."""
         return Node(
             self.name,
             self.op,
@@ -108,9 +133,21 @@ class Node:
             self.origin,
             self.source,
             self.always_compiled,
-            self.rewrite,
-            self.has_bucket,
+            id=self.id,
+            rule=self.rule,
         )
+
+    def moved(self, value_of: Callable[[Value], Value], controls: list[Node]) -> Node:
+        """A whole copy, for a graph in which `value_of` gives the twin of each value."""
+        copy = self.copy(self.inputs, controls)
+        copy.rewrite, copy.sizes, copy.bucket = self.rewrite, self.sizes, self.bucket
+        copy.rewire(value_of)
+        return copy
+
+    def rewire(self, value_of: Callable[[Value], Value]) -> None:
+        self.inputs = [value_of(value) for value in self.inputs]
+        self.sizes = [value_of(value) for value in self.sizes]
+        self.bucket = self.bucket and value_of(self.bucket)
 
 
 def argument(dtype: tf.DType, shape: Any = None, name: str = "arg") -> Node:
@@ -139,19 +176,22 @@ class Graph:
 
     def copy(self) -> Graph:
         copies: dict[Node, Node] = {}
+
+        def twin(value: Value) -> Value:
+            return Value(copies[value.node], value.port)
+
         for node in self.args + self.nodes:
-            inputs = [Value(copies[value.node], value.port) for value in node.inputs]
-            copies[node] = node.copy(inputs, [copies[other] for other in node.controls])
+            copies[node] = node.moved(twin, [copies[other] for other in node.controls])
         return Graph(
             [copies[node] for node in self.args],
             [copies[node] for node in self.nodes],
-            [Value(copies[value.node], value.port) for value in self.results],
+            [twin(value) for value in self.results],
         )
 
     def users(self) -> dict[Value, list[Node]]:
         users: dict[Value, list[Node]] = {}
         for node in self.nodes:
-            for value in node.inputs:
+            for value in node.dependencies:
                 users.setdefault(value, []).append(node)
         return users
 
@@ -165,7 +205,7 @@ class Graph:
 
         if replacements:
             for node in self.nodes:
-                node.inputs = [final(value) for value in node.inputs]
+                node.rewire(final)
             self.results = [final(value) for value in self.results]
 
     def substitute(self, substitutes: Mapping[Node, Node]) -> None:
@@ -206,6 +246,16 @@ def ancestors(
                 ordered.append(node)
                 stack.pop()
     return ordered
+
+
+def data_ancestors(roots: Iterable[Node]) -> list[Node]:
+    """As `ancestors`, without following control edges."""
+    return ancestors(roots, lambda node: node.producers)
+
+
+def within(nodes: Iterable[Node]) -> Iterator[Node]:
+    """`nodes`, and all that their loops and branches hold."""
+    return Graph([], list(nodes), []).walk()
 
 
 def is_invariant(loop: Node, index: int) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from keras_xla_guard._graph.containers import Containers
-from keras_xla_guard._graph.ir import LOOPS, PYTHON_CALLS, Graph, Node, Value, is_invariant
+from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, is_invariant
+from keras_xla_guard._graph.op_types import PYTHON_CALLS
 
 # An integer tensor of more elements than this is data, not a shape or a list of axes.
 LARGEST_SIZE_VECTOR = 16

@@ -9,7 +9,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from keras_xla_guard._graph.containers import Container, Containers
-from keras_xla_guard._graph.ir import BRANCHES, LOOPS, Graph, Node, Value, pass_into
+from keras_xla_guard._graph.ir import BRANCHES, LOOPS, Graph, Node, Value, ancestors, pass_into
 
 
 def separate_optionals(root: Graph) -> None:
@@ -17,7 +17,9 @@ def separate_optionals(root: Graph) -> None:
         return
     while True:
         containers, layout = Containers(root), _Layout(root)
-        shared = [each for each in containers if layout.is_shared(each)]
+        # Another function, such as the backward pass under a tape, expects those as they are.
+        crossing = _crossing_the_edge(root, containers)
+        shared = [each for each in containers if each not in crossing and layout.is_shared(each)]
         # An optional that travels in a shared one has to wait its turn.
         waiting = [held for each in shared for held in _held_by(each, containers)]
         ready = [each for each in shared if each not in waiting]
@@ -29,10 +31,18 @@ def separate_optionals(root: Graph) -> None:
             graph.tidy()
 
 
+def _crossing_the_edge(root: Graph, containers: Containers) -> set[Container]:
+    edge = [*root.results, *map(Value, root.args)]
+    crossing = {containers.of(value) for value in edge if value.dtype == tf.variant}
+    return crossing.union(*(_held_by(each, containers) for each in crossing))
+
+
 def _held_by(container: Container, containers: Containers) -> list[Container]:
-    held = {containers.of(item) for item in container.items if item.dtype == tf.variant}
-    held.discard(container)
-    return [*held, *(inner for each in held for inner in _held_by(each, containers))]
+    def items_of(holder: Container) -> list[Container]:
+        loaded = [Value(site.node, site.place) for site in holder.loads]
+        return [containers.of(v) for v in holder.items + loaded if v.dtype == tf.variant]
+
+    return [each for each in ancestors([container], items_of) if each is not container]
 
 
 class _Layout:

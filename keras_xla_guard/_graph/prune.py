@@ -6,33 +6,42 @@ import tensorflow as tf
 
 from keras_xla_guard._graph.ir import ARGUMENT, BRANCHES, Graph, Node, Value
 
+_MOST_DIRECT_EDGES = 64
 
-def bypass_no_ops(graph: Graph) -> None:
-    """Replace each NoOp by direct edges. Ops on different resources need none between them."""
+
+def bypass_no_ops(graph: Graph, keeps_every_order: bool) -> None:
+    """Replace each NoOp by direct edges.
+
+    Ops on different variables need none between them, unless something can see their order.
+    """
+
+    def resources_of(node: Node) -> list[Value | None]:
+        if keeps_every_order or node.bodies:
+            return []
+        return [value for value in node.inputs if value.dtype == tf.resource]
+
     # For each NoOp, what it waits for, by resource. Ops that use none are under None.
     awaited: dict[Node, dict[Value | None, dict[Node, None]]] = {}
     for node in graph.nodes:
         direct = [c for c in node.controls if c not in awaited and c.op not in ("Const", ARGUMENT)]
         groups = [awaited[other] for other in node.controls if other in awaited]
-        if node.op == "NoOp":
+        # Edges from many ops to many others are cheaper through the NoOp.
+        is_hub = keeps_every_order and len(direct) > _MOST_DIRECT_EDGES
+        if node.op == "NoOp" and not is_hub:
             merged = awaited[node] = {}
             for group in groups:
                 for handle, others in group.items():
                     merged.setdefault(handle, {}).update(others)
             for other in direct:
-                for handle in _resources(other) or [None]:
+                for handle in resources_of(other) or [None]:
                     merged.setdefault(handle, {})[other] = None
             continue
-        handles = _resources(node)
+        handles = resources_of(node)
         for group in groups:
             for handle in [None, *handles] if handles else group:
                 direct += group.get(handle, ())
         node.controls = list(dict.fromkeys(direct))
     graph.nodes = [node for node in graph.nodes if node not in awaited]
-
-
-def _resources(node: Node) -> list[Value | None]:
-    return [] if node.bodies else [value for value in node.inputs if value.dtype == tf.resource]
 
 
 def prune_branches(graph: Graph) -> None:

@@ -5,20 +5,17 @@ from __future__ import annotations
 import collections
 
 from keras_xla_guard._diagnose import hazards
-from keras_xla_guard._diagnose.obstacles import Obstacle, assertion_messages
+from keras_xla_guard._diagnose.obstacles import Exclusion, Obstacle, Unreported, assertion_messages
 from keras_xla_guard._graph.containers import Container
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._partition.plan import Colour, Policy
 from keras_xla_guard._rewrite.prepare import Prepared
 
-# Outside only because of another op, which has the finding.
-FOLLOWS = Obstacle("")
-
 
 class Placement:
     def __init__(self, prepared: Prepared, policy: Policy) -> None:
         self._prepared, self._policy = prepared, policy
-        self.outside: dict[Node, Obstacle] = {}
+        self.outside: dict[Node, Exclusion] = {}
         self.graph_of: dict[Node, Graph] = {}
         # The loop or branch that a graph is a body of.
         self.owner: dict[Graph, Node] = {}
@@ -49,9 +46,9 @@ class Placement:
         policy = self._policy
         return Colour(self._prepared.devices[node], node in policy.varying, node in policy.relaxed)
 
-    def exclude(self, node: Node, obstacle: Obstacle) -> None:
-        if obstacle.id or node not in self.outside:
-            self.outside[node] = obstacle
+    def exclude(self, node: Node, reason: Exclusion) -> None:
+        if isinstance(reason, Obstacle) or node not in self.outside:
+            self.outside[node] = reason
         pending = [node]
         while pending:
             current = pending.pop()
@@ -62,7 +59,7 @@ class Placement:
                     followers += tie
             for other in followers:
                 if other is not None and other not in self.outside:
-                    self.outside[other] = FOLLOWS
+                    self.outside[other] = Unreported.FOLLOWS
                     pending.append(other)
 
     def exclude_what_cannot_be_whole(self) -> None:
@@ -73,7 +70,7 @@ class Placement:
             if owner is not None and node.op != "Const":
                 devices = self._prepared.devices
                 if devices[node] != devices[owner] or node in self._policy.relaxed:
-                    self.exclude(owner, FOLLOWS)
+                    self.exclude(owner, Unreported.FOLLOWS)
         edge = {*root.results, *(Value(arg) for arg in root.args)}
         for container in self._prepared.knowledge.containers:
             leaves = [node for node in container.nodes if not node.bodies]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from keras_xla_guard._diagnose.obstacles import Obstacle
-from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._diagnose.obstacles import Exclusion, Obstacle
+from keras_xla_guard._graph.ir import Graph, Node, Value, within
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
     """What the user has asked for, and what trials have taught so far."""
 
-    excluded: Mapping[Node, Obstacle] = dataclasses.field(default_factory=dict)
+    excluded: Mapping[Node, Exclusion] = dataclasses.field(default_factory=dict)
     # Ops with a data-dependent size that are not to be padded, each with the reason.
     unpadded: Mapping[Node, str] = dataclasses.field(default_factory=dict)
     # Ops whose sizes change from step to step.
@@ -25,6 +25,16 @@ class Policy:
     least_work: int = 1
     # Where the step is cut into parts: for some of its ops, how many parts follow theirs.
     later_parts: Mapping[Node, int] = dataclasses.field(default_factory=dict)
+    # The finding and the op type of each failure that has moved an op outside.
+    blamed: tuple[tuple[str, str], ...] = ()
+
+    def excluding(self, nodes: Iterable[Node], reason: Exclusion) -> Policy:
+        """An op that is outside already keeps its reason."""
+        added = {node: reason for node in nodes if node.op != "Const"}
+        return dataclasses.replace(self, excluded={**added, **self.excluded})
+
+    def giving_up(self, nodes: Iterable[Node], detail: str) -> Policy:
+        return self.excluding(nodes, Obstacle("region-plain", detail))
 
 
 class Colour(NamedTuple):
@@ -44,14 +54,14 @@ class RegionPlan:
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     def walk(self) -> list[Node]:
-        return list(Graph([], self.nodes, []).walk())
+        return list(within(self.nodes))
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     # For the outermost graph and each body that TensorFlow runs: what runs, in order.
     schedules: dict[Graph, list[Node | RegionPlan]]
-    outside: dict[Node, Obstacle]
+    outside: dict[Node, Exclusion]
     # The ops from which padding starts, and for every op that meets padding, its group's.
     padded: frozenset[Node]
     padded_by: dict[Node, list[Node]]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import itertools
 
-from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.constants import constant_inputs, trace_demands
-from keras_xla_guard._diagnose.obstacles import BOOKKEEPING, Obstacle
-from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value
+from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported, finding_of
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value, within
 from keras_xla_guard._partition import levels
-from keras_xla_guard._partition.placement import FOLLOWS, Placement
+from keras_xla_guard._partition.placement import Placement
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.work import work_in
 from keras_xla_guard._rewrite.padding import Group, padding_groups
@@ -45,11 +45,11 @@ class _Planner:
         self._prepared, self._policy = prepared, policy
         self._placement = placement = Placement(prepared, policy)
         obstacles = {n: o for n, o in prepared.obstacles.items() if n not in policy.relaxed}
-        sized = {node for node, obstacle in obstacles.items() if obstacle.id == _SIZED}
+        sized = {node for node, obstacle in obstacles.items() if finding_of(obstacle) == _SIZED}
         sources = [
             node
             for node in prepared.graph.walk()
-            if node.has_bucket or (node in sized and node.op in SOURCES)
+            if node.bucket or (node in sized and node.op in SOURCES)
             if node not in unpadded and node not in policy.excluded
         ]
         self._padded = set(sources)
@@ -58,8 +58,8 @@ class _Planner:
         self._unpad([group for group in self._groups if group.refusal])
         self._padded_by = {node: group.sources for group in self._groups for node in group.nodes}
         for node, obstacle in {**obstacles, **policy.excluded}.items():
-            if node in unpadded and obstacle.id == _SIZED:
-                obstacle = Obstacle(obstacle.id, f"It was not padded, because {unpadded[node]}.")
+            if node in unpadded and finding_of(obstacle) == _SIZED:
+                obstacle = Obstacle(_SIZED, f"It was not padded, because {unpadded[node]}.")
             if node not in self._padded:
                 placement.exclude(node, obstacle)
         placement.exclude_what_cannot_be_whole()
@@ -99,8 +99,8 @@ class _Planner:
             if node.op.endswith("DynamicStitch") and node in self._padded_by:
                 continue
             needed = [] if node in placement.outside else constant_inputs(node, knowledge)
-            if node.has_bucket and node in self._padded:
-                needed = node.inputs[-1:]
+            if node.bucket and node in self._padded:
+                needed = [node.bucket]
             if node.op.endswith("DynamicStitch") and not all(map(self._is_small_or_known, needed)):
                 placement.exclude(node, Obstacle(_SIZED))
             else:
@@ -129,7 +129,9 @@ class _Planner:
         # The loop that fills a list, and the one that empties it, must share a region.
         culprit = next((node for node in tied if node.bodies), tied[0])
         detail = "An op outside XLA runs between it and its gradient."
-        placement.exclude(culprit, Obstacle("control-flow", detail) if culprit.bodies else FOLLOWS)
+        placement.exclude(
+            culprit, Obstacle("control-flow", detail) if culprit.bodies else Unreported.FOLLOWS
+        )
 
     def _schedules(self) -> dict[Graph, list[Node | RegionPlan]]:
         placement = self._placement
@@ -165,8 +167,8 @@ class _Planner:
         """Replicas meet in the same order everywhere, however each worker has cut its regions."""
         by_device: dict[str, list[Node]] = collections.defaultdict(list)
         for node in nodes:
-            inner = Graph([], [node], []).walk() if node in self._placement.outside else ()
-            if any(hazards.is_collective(each) for each in inner):
+            inner = within([node]) if node in self._placement.outside else ()
+            if any(op_types.is_collective(each.op) for each in inner):
                 by_device[self._prepared.devices[node]].append(node)
         chains = [pair for chain in by_device.values() for pair in itertools.pairwise(chain)]
         if len({len(chain) for chain in by_device.values()}) != 1:
@@ -180,7 +182,7 @@ class _Planner:
             schedules[graph] = []
             for unit in units:
                 if isinstance(unit, RegionPlan) and self._is_idle(unit):
-                    self._placement.outside.update(dict.fromkeys(unit.walk(), FOLLOWS))
+                    self._placement.outside.update(dict.fromkeys(unit.walk(), Unreported.FOLLOWS))
                     schedules[graph] += unit.nodes
                 else:
                     schedules[graph].append(unit)
@@ -200,7 +202,7 @@ class _Planner:
                     if node.op == "ReadVariableOp" and own.isdisjoint(node.controls)
                     if not own.issuperset(users.get(Value(node), ()))
                 ]
-                self._placement.outside.update(dict.fromkeys(shared, BOOKKEEPING))
+                self._placement.outside.update(dict.fromkeys(shared, Unreported.BOOKKEEPING))
                 unit.nodes = [node for node in unit.nodes if node not in self._placement.outside]
                 ordered += shared
             if not isinstance(unit, RegionPlan) or unit.nodes:
@@ -219,7 +221,7 @@ def _find_outputs(graph: Graph, units: list[Node | RegionPlan]) -> None:
     needed = [
         value
         for node in graph.nodes
-        for value in node.inputs
+        for value in node.dependencies
         if region_of.get(value.node) is not region_of.get(node)
     ]
     for value in dict.fromkeys(needed + graph.results):

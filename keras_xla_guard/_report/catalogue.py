@@ -205,10 +205,26 @@ KINDS = {
     "not-verified": Kind(
         "note",
         "A region was not verified",
-        "There was too little memory to compare a region with the plain graph.",
+        "A region could not be compared with the plain graph.",
         "Ran the region in XLA without the comparison.",
-        "To verify it, run one step with a smaller batch.",
+        "If memory is the cause, one step with a smaller batch verifies the region.",
         is_warning=True,
+    ),
+    "out-of-memory": Kind(
+        "plain",
+        "One input shape runs without XLA",
+        "A trial of a region did not fit in memory.",
+        "Ran that shape in plain TensorFlow. No step used XLA for it.",
+        "Training is not affected. A smaller batch may fit under XLA.",
+        is_warning=True,
+    ),
+    "variable-passed-twice": Kind(
+        "plain",
+        "A call runs without XLA",
+        "One variable reaches the function twice, as two arguments or as an argument and a "
+        "capture, and XLA takes each variable only once.",
+        "Ran such calls in plain TensorFlow. Other calls stay in XLA.",
+        f"{_NOTHING} To compile it, pass the variable's value where the function only reads it.",
     ),
     "region-plain": Kind(
         "plain",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import traceback
 from typing import Any
 
 from keras_xla_guard._report.catalogue import KINDS, Kind
@@ -25,7 +27,7 @@ class Finding:
     layer: str = ""
     source: Source | None = None
     # What is particular to this finding, as whole sentences.
-    detail: str = dataclasses.field(default="", compare=False)
+    detail: str = ""
     count: int = dataclasses.field(default=1, compare=False)
 
     @property
@@ -44,3 +46,10 @@ class Finding:
             "what_the_guard_did": self.kind.action,
             "what_you_can_do": self.kind.advice,
         }
+
+
+def fault_finding(error: BaseException) -> Finding:
+    """For an error in the guard's own code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return Finding("guard-fault", detail=f"{type(error).__name__}{place}: {str(error)[:500]}")

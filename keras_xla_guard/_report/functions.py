@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from typing import Any
 
 from keras_xla_guard._report.findings import Finding
+
+
+class StepKind(enum.Enum):
+    """What a guarded function is to the user. A Keras step is also named by its value."""
+
+    TRAIN = "train"
+    TEST = "test"
+    PREDICT = "predict"
+    # What concerns all the steps of a model.
+    MODEL = "model"
+    FUNCTION = "function"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +62,8 @@ class FunctionReport:
     verified: bool = False
     startup_seconds: float = 0.0
     timings: tuple[Timing, ...] = ()
+    # Whether it is a function of the user's, whatever its name, and not one of a Keras model.
+    is_users_function: bool = False
 
     @property
     def regions(self) -> int:

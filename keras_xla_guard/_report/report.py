@@ -28,6 +28,15 @@ class Report:
     def findings(self) -> list[Finding]:
         return [finding for function in self.functions for finding in function.findings]
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether all that runs outside XLA is there because the user or a collective needs it."""
+        tolerated = ("user-outside", "not-applicable", "collective")
+        outcomes = {
+            finding.kind.outcome for finding in self.findings if finding.id not in tolerated
+        }
+        return outcomes.isdisjoint(("outside", "plain"))
+
     def to_dict(self) -> dict[str, Any]:
         """The report as values that `json.dumps` takes."""
         return {

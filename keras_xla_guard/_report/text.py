@@ -30,8 +30,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def step_name(name: str) -> str:
-    return _STEP_NAMES.get(name) or f"`{printable(name)}`"
+def step_name(function: FunctionReport) -> str:
+    is_a_step = function.name in _STEP_NAMES and not function.is_users_function
+    return _STEP_NAMES[function.name] if is_a_step else f"`{printable(function.name)}`"
 
 
 def count_of(count: int, noun: str) -> str:
@@ -39,7 +40,7 @@ def count_of(count: int, noun: str) -> str:
 
 
 def headline(function: FunctionReport) -> str:
-    step, total = step_name(function.name), function.ops_in_xla + function.ops_outside
+    step, total = step_name(function), function.ops_in_xla + function.ops_outside
     if not function.regions:
         return f"{step} runs without XLA."
     share = f"{function.ops_in_xla:,} of {count_of(total, 'op')}"
@@ -92,15 +93,15 @@ def function_in_full(function: FunctionReport) -> str:
     parts = [PREFIX + headline(function)]
     if function.regions and not function.verified:
         parts[0] += f" Planned for a {function.device}, and not verified against the plain graph."
-    parts += [in_full(function.name, findings) for findings in grouped(function.findings)]
+    parts += [in_full(function, findings) for findings in grouped(function.findings)]
     return "\n\n".join(parts)
 
 
-def in_full(function_name: str, findings: Sequence[Finding]) -> str:
+def in_full(function: FunctionReport, findings: Sequence[Finding]) -> str:
     """`findings` differ only in their place."""
     first, kind = findings[0], findings[0].kind
     title = f"{_op_name(first.op)} {kind.title}" if first.op else kind.title
-    lines = [f"{title}, in {step_name(function_name)}. [{first.id}]", ""]
+    lines = [f"{title}, in {step_name(function)}. [{first.id}]", ""]
     lines += ["What happened", _paragraph(first.what_happened)]
     places = [line for finding in findings[:_MOST_PLACES] for line in where(finding)]
     if len(findings) > _MOST_PLACES:

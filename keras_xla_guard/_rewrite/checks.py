@@ -6,75 +6,92 @@ the very error that the user would have got without XLA.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, pass_into, written_handles
-from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
+from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, argument, pass_into, within
+from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._rewrite import loop_bounds
+from keras_xla_guard._rewrite.context import Context
 from keras_xla_guard._rewrite.templates import splice
 
+# The flag is the number of a failed check, or else 0. TensorFlow keeps an int32 in host memory,
+# so a GPU would have to copy it there in each step, needed or not.
+FLAG_DTYPE = tf.int64
+FIRST_CHECK = 2
 
-class Checks:
-    """Appends two results to a graph: the flag, and the number of a failed check or else 0."""
 
-    def __init__(self, graph: Graph, knowledge: Knowledge) -> None:
-        # The op behind each check. Check number 1 is the first.
-        self.owners: list[Node] = []
-        # A check on shapes alone has the same outcome in every step, so trials settle it.
-        settled = [n for n in graph.nodes if n.op == "Assert" and n.inputs[0] in knowledge]
-        builder = Builder(graph.nodes)
-        on_shapes = [self._number_if_failed(builder, node) for node in settled]
-        on_data = self._fold(graph)
-        self.can_fail_in_a_step = on_data is not None
-        zero = builder.constant(0)
-        passed = builder.value("Equal", on_data or zero, zero)
-        self.passed = passed if self.can_fail_in_a_step else None
-        graph.results += [passed, _largest(builder, [on_data or zero, *on_shapes])]
-        graph.tidy()
+def fold_checks(graph: Graph, context: Context) -> None:
+    """Appends the flag to the results, and to the arguments if the region takes one."""
+    knowledge, builder = Knowledge(graph, context.constants), Builder(graph.nodes)
+    folder = _Folder(context.check_owners, knowledge)
+    settled = [n for n in graph.nodes if n.op == "Assert" and n.inputs[0] in knowledge]
+    on_shapes = [folder.number_if_failed(builder, node) for node in settled]
+    taken = []
+    if context.requirements.takes_flag:
+        graph.args.append(argument(FLAG_DTYPE, ()))
+        taken = [Value(graph.args[-1])]
+    on_data = taken + folder.fold(graph, taken)
+    zero = builder.constant(0, FLAG_DTYPE)
+    graph.results.append(_largest(builder, [zero, *on_data, *on_shapes]))
+    if on_data:
+        context.passed = builder.value("Equal", graph.results[-1], zero)
+    graph.tidy()
 
-    def _number_if_failed(self, builder: Builder, check: Node) -> Value:
-        self.owners.append(check.source)
+
+class _Folder:
+    def __init__(self, owners: list[Node], knowledge: Knowledge) -> None:
+        self._owners, self._knowledge = owners, knowledge
+
+    def number_if_failed(self, builder: Builder, check: Node) -> Value:
+        number = builder.constant(FIRST_CHECK + len(self._owners), FLAG_DTYPE)
+        self._owners.append(check.source)
         condition = builder.value("Reshape", check.inputs[0], builder.constant([], tf.int32))
         check.op, check.inputs, check.attrs = "NoOp", [], {}
-        return builder.value(
-            "SelectV2", condition, builder.constant(0), builder.constant(len(self.owners))
-        )
+        return builder.value("SelectV2", condition, builder.constant(0, FLAG_DTYPE), number)
 
-    def _fold(self, graph: Graph) -> Value | None:
-        builder, numbers = Builder(graph.nodes), []
+    def fold(self, graph: Graph, earlier: Sequence[Value] = ()) -> list[Value]:
+        """The flags of the checks in `graph`. `earlier` holds those of the checks before it."""
+        builder, flags = Builder(graph.nodes), list[Value]()
         for node in list(graph.nodes):
             if node.op == "Assert":
-                numbers.append(self._number_if_failed(builder, node))
-            elif any(inner.op == "Assert" for body in node.bodies for inner in body.walk()):
-                fold = self._fold_loop if node.op in LOOPS else self._fold_branch
-                numbers.append(fold(builder, node))
-        return _largest(builder, numbers) if numbers else None
+                flags.append(self.number_if_failed(builder, node))
+            elif node.bodies:
+                # With a failed check behind it, a loop might never end.
+                must_stop = loop_bounds.may_run_on(node, self._knowledge)
+                stops_on = [*earlier, *flags] if must_stop else []
+                if stops_on or any(inner.op == "Assert" for inner in within([node])):
+                    fold = self._fold_loop if node.op in LOOPS else self._fold_branch
+                    flags.append(fold(builder, node, _largest(builder, stops_on), must_stop))
+        return flags
 
-    def _fold_branch(self, builder: Builder, branch: Node) -> Value:
-        for body in branch.bodies:
-            body.results.append(self._fold(body) or Builder(body.nodes).constant(0))
+    def _fold_branch(self, builder: Builder, branch: Node, flag: Value, must_stop: bool) -> Value:
+        inside = pass_into(branch, flag) if must_stop else []
+        for index, body in enumerate(branch.bodies):
+            flags = self.fold(body, inside[index : index + 1])
+            body.results.append(_largest(Builder(body.nodes), flags))
             body.tidy()
-        branch.dtypes.append(tf.int32)
+        branch.dtypes.append(FLAG_DTYPE)
         branch.shapes.append(tf.TensorShape([]))
         return branch.outputs[-1]
 
-    def _fold_loop(self, builder: Builder, loop: Node) -> Value:
+    def _fold_loop(self, builder: Builder, loop: Node, flag: Value, must_stop: bool) -> Value:
         condition, body = loop.bodies
-        is_counted = bool(loop_bounds.counts(loop))
         inside = Builder(body.nodes)
-        first, numbers = builder.constant(0), [self._fold(body)]
-        in_condition = self._fold(condition)
-        if in_condition is not None:
+        seen_by_condition, so_far = pass_into(loop, flag)
+        flags = [so_far, *self.fold(body, [so_far])]
+        in_condition = self.fold(condition)
+        if in_condition:
             # A condition returns nothing but its verdict, so its checks are repeated beside it.
-            checks = Graph(condition.args, list(condition.nodes), [in_condition])
+            largest = _largest(Builder(condition.nodes), in_condition)
+            checks = Graph(condition.args, list(condition.nodes), [largest])
             checks.tidy(keep=lambda node: False)
-            (first,) = builder.inline(checks, loop.inputs)
-            numbers += inside.inline(checks, body.results)
-        seen_by_condition, so_far = pass_into(loop, first)
-        body.results[-1] = _largest(inside, [so_far, *filter(None, numbers)])
-        if not is_counted:
-            # With a failed check behind it, the loop might never end.
+            loop.inputs[-1] = _largest(builder, [flag, *builder.inline(checks, loop.inputs)])
+            flags += inside.inline(checks, body.results)
+        body.results[-1] = _largest(inside, flags)
+        if must_stop:
             values = [condition.results[0], seen_by_condition]
             condition.results = splice(Builder(condition.nodes), _goes_on, values)
         condition.tidy()
@@ -82,39 +99,13 @@ class Checks:
         return loop.outputs[-1]
 
 
-def _goes_on(verdict: tf.Tensor, failed_check: tf.Tensor) -> tf.Tensor:
-    return tf.logical_and(tf.cast(verdict, tf.bool), tf.equal(failed_check, 0))
+def _goes_on(verdict: tf.Tensor, flag: tf.Tensor) -> tf.Tensor:
+    return tf.logical_and(tf.cast(verdict, tf.bool), tf.equal(flag, 0))
 
 
-def _largest(builder: Builder, numbers: list[Value]) -> Value:
-    largest = numbers[0]
-    for number in numbers[1:]:
-        largest = builder.value("Maximum", largest, number)
+def _largest(builder: Builder, flags: Sequence[Value]) -> Value:
+    largest = flags[0] if flags else builder.constant(0, FLAG_DTYPE)
+    for flag in flags[1:]:
+        largest = builder.value("Maximum", largest, flag)
     largest.node.shapes[largest.port] = tf.TensorShape([])
     return largest
-
-
-def write_after_checks(graph: Graph) -> None:
-    """In a plain graph, let no update from the data land while an earlier check may still fail.
-
-    A counter is left alone: in the user's plain step it advances long before any check runs.
-    """
-    from_data = {arg for arg in graph.args if arg.dtypes != [tf.resource]}
-    builder = Builder([])
-    checks: list[Node] = []
-    for node in graph.nodes:
-        if node.op not in MEASURES and not from_data.isdisjoint(node.predecessors):
-            from_data.add(node)
-        if checks and node in from_data and written_handles([node]):
-            if len(checks) > 1:
-                checks = [builder.node("NoOp", after=checks)]
-            node.controls = [*node.controls, *checks]
-        builder.nodes.append(node)
-        if _can_fail(node):
-            checks.append(node)
-    graph.nodes = builder.nodes
-
-
-def _can_fail(node: Node) -> bool:
-    graphs = [*node.bodies, *filter(None, [node.rewrite])]
-    return node.op == "Assert" or any(_can_fail(inner) for each in graphs for inner in each.nodes)

@@ -7,15 +7,19 @@ import tensorflow as tf
 from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import BRANCHES, Graph
+from keras_xla_guard._rewrite.context import Context
 from keras_xla_guard._rewrite.templates import require, splice
 
 
-def refuse_dynamic_sizes(graph: Graph) -> None:
+def refuse_dynamic_sizes(graph: Graph, context: Context) -> None:
     """Branches whose results differ in size then fail to compile, and TensorFlow runs them."""
-    for node in [node for node in graph.nodes if node.op in BRANCHES]:
-        for value in node.outputs:
+    for inner in list(graph.graphs()):
+        branches = [node for node in inner.nodes if node.op in BRANCHES]
+        for value in (value for node in branches for value in node.outputs):
             if value.dtype != tf.variant and not value.shape.is_fully_defined():
-                splice(Builder(graph.nodes, node), _require_a_fixed_size, [value])
+                splice(Builder(inner.nodes, value.node), _require_a_fixed_size, [value])
+        if branches:
+            inner.tidy()
 
 
 def _require_a_fixed_size(x: tf.Tensor) -> None:

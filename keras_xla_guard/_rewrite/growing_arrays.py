@@ -7,10 +7,12 @@ import tensorflow as tf
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import static_value
-from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._graph.ir import Graph, Node, Rewrite, Value
 from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._rewrite import loop_bounds
 from keras_xla_guard._rewrite.templates import Operand, require, splice, template
+
+_RULE = "reserve_final_sizes"
 
 
 def reserve_final_sizes(graph: Graph, loop: Node, knowledge: Knowledge) -> bool:
@@ -29,11 +31,11 @@ def reserve_final_sizes(graph: Graph, loop: Node, knowledge: Knowledge) -> bool:
         if iterations is None or not _only_fills(loop, write, reserve, graph, knowledge):
             continue
         values = [reserve.inputs[1], loop.inputs[counter], iterations]
-        reserve.inputs += splice(builder, _final_size, values)
+        reserve.sizes = splice(builder, _final_size, values)
         dtype = tf.as_dtype(reserve.attrs["element_dtype"].type)
-        operands = tuple(Operand.of(value, static_value(value)) for value in reserve.inputs)
-        reserve.rewrite = template(_reserve, operands, (dtype,))
-        write.rewrite = template(_write, tuple(map(Operand.of, write.inputs)))
+        operands = tuple(Operand.of(value, static_value(value)) for value in reserve.dependencies)
+        reserve.rewrite = Rewrite(_RULE, template(_reserve, operands, (dtype,)))
+        write.rewrite = Rewrite(_RULE, template(_write, tuple(map(Operand.of, write.inputs))))
         is_fixed = True
     return is_fixed
 

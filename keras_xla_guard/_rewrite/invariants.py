@@ -15,15 +15,16 @@ from keras_xla_guard._graph.ir import (
     Graph,
     Node,
     Value,
-    ancestors,
+    data_ancestors,
     is_invariant,
     pass_into,
     written_handles,
 )
+from keras_xla_guard._rewrite.context import Context
 from keras_xla_guard._rewrite.saved_state import forget_element_shape
 
 
-def pass_invariants_to_gradients(graph: Graph) -> None:
+def pass_invariants_to_gradients(graph: Graph, context: Context) -> None:
     if not any(node.op == "TensorListPushBack" for node in graph.walk()):
         return
     loop_of = {n.bodies[1]: (g, n) for g in graph.graphs() for n in g.nodes if n.op in LOOPS}
@@ -71,7 +72,7 @@ def _links(stack: Container, outer: Graph, forward: Node, backward: Node) -> boo
 
 def _ahead_of(outer: Graph, loop: Node, item: Value) -> Value:
     """`item`, computed once, from the variables as they are when the loop starts."""
-    needed = ancestors([item.node], lambda node: [value.node for value in node.inputs])
+    needed = data_ancestors([item.node])
     cutting = cut_out([node for node in needed if node.op != ARGUMENT], [item])
     inputs = [loop.inputs[loop.bodies[1].args.index(value.node)] for value in cutting.inputs]
     builder = Builder([])

@@ -9,12 +9,21 @@ import tensorflow as tf
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.evaluate import static_value
-from keras_xla_guard._graph.ir import ARGUMENT, Node, Value, ancestors, is_invariant
+from keras_xla_guard._graph.ir import (
+    ARGUMENT,
+    LOOPS,
+    Node,
+    Value,
+    data_ancestors,
+    is_invariant,
+    within,
+)
 from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
 from keras_xla_guard._rewrite.templates import splice
 
-# XLA allocates the saved states of every possible iteration, so a "never reached" limit is none.
-MOST_ITERATIONS = 100_000
+# XLA allocates the saved states of every possible iteration. For a loop that may end early, that
+# can be far more than plain TensorFlow ever holds.
+MOST_SPARE_STACK_BYTES = 256 << 20
 # For `counter <op> limit`: the direction in which the counter must move, and whether it may
 # reach the limit.
 _COMPARISONS = {
@@ -49,27 +58,51 @@ def counts(loop: Node) -> list[Count]:
     return found
 
 
-def iteration_bound(loop: Node, builder: Builder, knowledge: Knowledge) -> Value | None:
+def may_run_on(node: Node, knowledge: Knowledge) -> bool:
+    """Whether `node` is or holds a loop that no limit known from shapes is sure to end."""
+    # The gradient of a loop makes just as many iterations as that loop did.
+    loops = (each for each in within([node]) if each.op in LOOPS and not each.origin.is_gradient)
+    return any(not any(_is_known(loop, c, knowledge) for c in counts(loop)) for loop in loops)
+
+
+def _is_known(loop: Node, count: Count, knowledge: Knowledge) -> bool:
+    return loop.inputs[count.variable] in knowledge and count.limit in knowledge
+
+
+class Bound(NamedTuple):
+    iterations: Value
+    # Whether the loop makes just that many iterations.
+    is_tight: bool
+
+
+def iteration_bound(
+    loop: Node, builder: Builder, knowledge: Knowledge, bytes_per_iteration: int
+) -> Bound | None:
     """Adds nodes that compute, ahead of `loop`, the most iterations that it can make."""
-    from_shapes: list[Value] = []
-    from_data: list[Value] = []
-    for count in counts(loop):
-        start, bound = loop.inputs[count.variable], _iterations_of(loop, count, builder)
-        content = static_value(bound)
-        if content is None or content <= MOST_ITERATIONS:
-            is_known = start in knowledge and count.limit in knowledge
-            (from_shapes if is_known else from_data).append(bound)
+    found = counts(loop)
+    is_exact = _is_ended_by_counts(loop, found)
+    known = [count for count in found if _is_known(loop, count, knowledge)]
     # A bound from the data costs a compilation for each value, so it is the second choice.
-    bounds = from_shapes or from_data
-    return splice(builder, _room_for_the_smallest, bounds)[0] if bounds else None
+    for chosen in filter(None, (known, found)):
+        is_tight = is_exact and len(chosen) == len(found)
+        bounds = [_iterations_of(loop, count, builder) for count in chosen]
+        contents = [static_value(bound) for bound in bounds]
+        most = MOST_SPARE_STACK_BYTES // max(bytes_per_iteration, 1)
+        if is_tight or any(content is None or content <= most for content in contents):
+            return Bound(splice(builder, _room_for_the_smallest, bounds)[0], is_tight)
+    return None
+
+
+def _is_ended_by_counts(loop: Node, found: list[Count]) -> bool:
+    condition = loop.bodies[0]
+    is_simple = not any(node.bodies for node in condition.nodes)
+    return is_simple and len(found) == len(_conjuncts(condition.results[0]))
 
 
 def exact_iterations(loop: Node, builder: Builder) -> Value | None:
     """As `iteration_bound`, for a loop that nothing but its counters can end."""
-    condition, found = loop.bodies[0], counts(loop)
-    if len(found) != len(_conjuncts(condition.results[0])) or any(
-        n.bodies for n in condition.nodes
-    ):
+    found = counts(loop)
+    if not _is_ended_by_counts(loop, found):
         return None
     return splice(builder, _smallest, [_iterations_of(loop, count, builder) for count in found])[0]
 
@@ -129,7 +162,7 @@ def step_of(loop: Node, variable: int) -> int:
 
 
 def _parts(limit: Value) -> list[Node]:
-    return ancestors([limit.node], lambda node: [value.node for value in node.inputs])
+    return data_ancestors([limit.node])
 
 
 def _is_fixed(loop: Node, limit: Value) -> bool:

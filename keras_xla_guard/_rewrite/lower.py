@@ -3,80 +3,79 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable
 
-from keras_xla_guard._diagnose.constants import Demands, constant_inputs, trace_demands
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value
-from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._rewrite import saved_state
-from keras_xla_guard._rewrite.checks import Checks
+from keras_xla_guard._rewrite.checks import FIRST_CHECK, fold_checks
+from keras_xla_guard._rewrite.context import Context, Requirements
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
 from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
-from keras_xla_guard._rewrite.padding import pad
+from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.writes import settle_variables
+
+Pass = Callable[[Graph, Context], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    # Its results are the plain form's, then the two that `Checks` adds.
+    # It takes the `used` arguments and then any flag from the region before. It returns the plain
+    # form's results and then its own flag: the number of a check that has failed, or else 0.
     graph: Graph
-    checks: Checks
     # Positions among the plain form's arguments: those it takes, and those compiled in.
     used: list[int]
     constants: list[int]
+    check_owners: list[Node]
+    # A check on shapes alone has the same outcome in every step, so a trial settles it.
+    can_fail_in_a_step: bool
+
+    def owner_of(self, check: int) -> Node | None:
+        return self.check_owners[check - FIRST_CHECK] if check >= FIRST_CHECK else None
 
 
-def lower(
-    plain: Graph, device_type: str, padded: Collection[Node], unrewritten: Collection[Node]
-) -> Lowered:
-    graph = plain.copy()
+def apply_rewrites(graph: Graph, context: Context) -> None:
+    """Replace each op for which a rule was chosen."""
     for inner in list(graph.graphs()):
-        if any(node.source in padded for node in inner.nodes):
-            pad(inner, padded)
-    for node in graph.walk():
-        if node.has_bucket and node.source not in padded:
-            del node.inputs[-1]
-        node.has_bucket = False
-    saved_state.apply_bounds(graph)
-    for inner in list(graph.graphs()):
-        _apply_rewrites(inner, unrewritten)
-        refuse_dynamic_sizes(inner)
-    for inner in graph.graphs():
+        replacements: dict[Value, Value] = {}
+        substitutes: dict[Node, Node] = {}
+        for node in inner.nodes[:]:
+            if node.rewrite is not None and node.source not in context.requirements.unrewritten:
+                builder, taken = Builder([], node, rule=node.rewrite.rule), node.inputs + node.sizes
+                results = builder.inline(node.rewrite.graph, taken, after=node.controls)
+                replacements.update(zip(node.outputs, results, strict=True))
+                stateful = [added for added in builder.nodes if added.is_stateful]
+                substitutes[node] = builder.node("NoOp", after=stateful + node.controls)
+                inner.nodes += builder.nodes
+        inner.nodes = [node for node in inner.nodes if node not in substitutes]
+        inner.redirect(replacements)
+        inner.substitute(substitutes)
         inner.tidy()
-    pass_invariants_to_gradients(graph)
-    demands = _demands(graph)
-    saved_state.save_sizes_as_shapes(graph, demands.containers)
-    saved_state.unwrap_optionals(graph)
-    checks = Checks(graph, Knowledge(graph, demands.args))
-    settle_variables(graph, checks.passed, device_type)
+
+
+PASSES: tuple[Pass, ...] = (
+    # Padding follows the user's own ops, so it comes before any rule replaces them.
+    pad_sizes,
+    saved_state.bound_stacks,
+    apply_rewrites,
+    refuse_dynamic_sizes,
+    # These three change what loops and branches save, each after the last has had its pick.
+    pass_invariants_to_gradients,
+    saved_state.save_sizes_as_shapes,
+    saved_state.unwrap_optionals,
+    # Every pass above may add checks, and the one below needs their flag.
+    fold_checks,
+    settle_variables,
+)
+
+
+def lower(plain: Graph, requirements: Requirements) -> Lowered:
+    graph, context = plain.copy(), Context(requirements)
+    for graph_pass in PASSES:
+        graph_pass(graph, context)
     graph.tidy()
-    taken = {*graph.users(), *graph.results}
-    used = [index for index, arg in enumerate(graph.args) if Value(arg) in taken]
-    constants = [index for index in used if graph.args[index] in demands.args]
-    graph.args = [graph.args[index] for index in used]
-    return Lowered(graph, checks, used, constants)
-
-
-def _demands(graph: Graph) -> Demands:
-    knowledge = Knowledge(graph)
-    needs = [(node, value) for node in graph.walk() for value in constant_inputs(node, knowledge)]
-    return trace_demands(needs, knowledge)
-
-
-def _apply_rewrites(graph: Graph, unrewritten: Collection[Node]) -> None:
-    replacements: dict[Value, Value] = {}
-    substitutes: dict[Node, Node] = {}
-    for node in graph.nodes[:]:
-        if node.rewrite is not None and node.source not in unrewritten:
-            builder = Builder([], node)
-            results = builder.inline(node.rewrite, node.inputs, after=node.controls)
-            replacements.update(zip(node.outputs, results, strict=True))
-            stateful = [added for added in builder.nodes if added.is_stateful]
-            substitutes[node] = builder.node("NoOp", after=stateful + node.controls)
-            graph.nodes += builder.nodes
-    if substitutes:
-        graph.nodes = [node for node in graph.nodes if node not in substitutes]
-        graph.redirect(replacements)
-        graph.substitute(substitutes)
-        graph.tidy()
+    taken, count = {*graph.users(), *graph.results}, len(plain.args)
+    used = [index for index, arg in enumerate(graph.args[:count]) if Value(arg) in taken]
+    constants = [index for index in used if graph.args[index] in context.constants]
+    graph.args = [graph.args[index] for index in used] + graph.args[count:]
+    return Lowered(graph, used, constants, context.check_owners, context.passed is not None)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import attributes, tf_internals
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._graph import attrs as attr_codec
 from keras_xla_guard._graph.builder import Builder
@@ -72,7 +72,7 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rewrite:
+class Match:
     rule: Rule
     graph: Graph
     # Values that the graph takes after the op's own inputs, and the nodes that compute them.
@@ -127,7 +127,7 @@ def require_rank(tensor: tf.Tensor) -> int:
     return tensor.shape.rank
 
 
-def find_rewrite(site: Site) -> Rewrite | None:
+def find_rewrite(site: Site) -> Match | None:
     """The first rule that applies and accepts. Raises `Declined` if all that apply decline."""
     _load_rules()
     declined = None
@@ -143,16 +143,18 @@ def find_rewrite(site: Site) -> Rewrite | None:
     return None
 
 
-def _instantiate(candidate: Rule, site: Site, facts: Hashable) -> Rewrite:
+def _instantiate(candidate: Rule, site: Site, facts: Hashable) -> Match:
     node, builder = site.node, Builder([], site.node)
     sizes = candidate.sizes(site, builder) if candidate.sizes else []
     attrs = sorted((name, attr.SerializeToString()) for name, attr in node.attrs.items())
-    op = Op(node.op, site.device_type, facts, tuple(a for a in attrs if not a[0].startswith("_")))
+    op = Op(
+        node.op, site.device_type, facts, tuple(a for a in attrs if not attributes.is_private(a[0]))
+    )
     operands = tuple(Operand.of(value, _small_constant(value)) for value in node.inputs + sizes)
     graph = template(candidate.function, operands, (op,))
     if [value.dtype for value in graph.results] != node.dtypes:
         raise TypeError(f"{candidate.function.__name__} returns other types than {node.op}")
-    return Rewrite(candidate, graph, sizes, builder.nodes)
+    return Match(candidate, graph, sizes, builder.nodes)
 
 
 def _small_constant(value: Value) -> np.ndarray | None:

@@ -8,28 +8,35 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from keras_xla_guard._diagnose.constants import constant_inputs, trace_demands
 from keras_xla_guard._graph.attrs import encode
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.containers import Container, Containers
 from keras_xla_guard._graph.cut import cut_out
-from keras_xla_guard._graph.ir import ARGUMENT, BRANCHES, Graph, Node, Value, ancestors
+from keras_xla_guard._graph.ir import ARGUMENT, BRANCHES, Graph, Node, Value, data_ancestors
+from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._rewrite.context import Context
 from keras_xla_guard._rewrite.templates import splice
 
 # Lets a saved size be a small negative number, such as an axis or the -1 of a reshape.
 _OFFSET = 8
 
 
-def apply_bounds(graph: Graph) -> None:
+def bound_stacks(graph: Graph, context: Context) -> None:
     for node in graph.walk():
-        if node.op == "EmptyTensorList" and len(node.inputs) > 2:
-            del node.inputs[1]
+        if node.op == "EmptyTensorList" and node.sizes:
+            node.inputs[1], node.sizes = node.sizes[0], []
 
 
-def save_sizes_as_shapes(graph: Graph, containers: list[Container]) -> None:
+def save_sizes_as_shapes(graph: Graph, context: Context) -> None:
     """Store each size as a dimension of an empty tensor, which XLA knows at compile time."""
+    knowledge = Knowledge(graph)
+    needs = [(node, value) for node in graph.walk() for value in constant_inputs(node, knowledge)]
+    demands = trace_demands(needs, knowledge)
+    context.constants = demands.args
     graphs = {node: inner for inner in graph.graphs() for node in inner.nodes}
     edited: dict[Graph, dict[Value, Value]] = {}
-    for container in containers:
+    for container in demands.containers:
         shape = container.items[0].shape
         if not shape.is_fully_defined() or any(item.shape != shape for item in container.items):
             continue
@@ -69,7 +76,7 @@ def forget_element_shape(graph: Graph, node: Node) -> None:
         node.inputs[place] = Builder(graph.nodes, node).constant(-1, node.inputs[place].dtype)
 
 
-def unwrap_optionals(graph: Graph) -> None:
+def unwrap_optionals(graph: Graph, context: Context) -> None:
     if not any(node.op.startswith("Optional") for node in graph.walk()):
         return
     containers = Containers(graph)
@@ -138,7 +145,7 @@ def _zeros(shape: tuple[int, ...], dtype: tf.DType) -> tf.Tensor:
 def _recompute(saver: Graph, ports: list[int], body: Graph, builder: Builder) -> list[Value]:
     """Copy results of `saver` into `body`, without effects. XLA keeps only their shapes."""
     wanted = [saver.results[port] for port in ports]
-    needed = ancestors([v.node for v in wanted], lambda node: [v.node for v in node.inputs])
+    needed = data_ancestors(value.node for value in wanted)
     cutting = cut_out([node for node in needed if node.op != ARGUMENT], wanted)
     for inner in cutting.graph.graphs():
         for node in inner.nodes:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import tensorflow as tf
-
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value, ancestors, written_handles
+from keras_xla_guard._graph.variables import variable_dtype
+from keras_xla_guard._rewrite.context import Context
 
 # Copying a smaller variable costs less than one more kernel does.
 _LARGE_VARIABLE = 1 << 14
 
 
-def settle_variables(graph: Graph, passed: Value | None, device_type: str) -> None:
-    """`passed` is the flag of the region's checks, if it has any."""
+def settle_variables(graph: Graph, context: Context) -> None:
+    passed, device_type = context.passed, context.requirements.device_type
     builder, users, written = Builder(graph.nodes), graph.users(), written_handles(graph.nodes)
     checked = set(ancestors([passed.node])) if passed else set()
     for handle in (Value(arg) for arg in graph.args if Value(arg) in written):
@@ -44,19 +44,3 @@ def _last_readers(users: list[Node]) -> list[Node]:
         return []
     readers = [node for node in users if writers[0] in node.controls]
     return readers if users[users.index(writers[0]) + 1 :] == readers else []
-
-
-def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
-    for node in users:
-        if node.op in ("RngReadAndSkip", "RngSkip"):
-            return tf.int64
-        if not node.bodies and ("dtype" in node.attrs or "T" in node.attrs):
-            return tf.as_dtype(node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
-        for body in node.bodies:
-            for arg, operand in zip(body.args, node.operands, strict=True):
-                if operand == handle:
-                    inner = [user for user in body.nodes if Value(arg) in user.inputs]
-                    dtype = variable_dtype(inner, Value(arg))
-                    if dtype is not None:
-                        return dtype
-    return None

@@ -1,1 +1,1 @@
-"""Stage 7: runs each step on the best plan so far, and climbs the ladder when a trial fails."""
+"""Stage 7: runs each step on the best plan so far, and decides what to compile next."""

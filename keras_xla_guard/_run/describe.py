@@ -6,54 +6,61 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from keras_xla_guard._diagnose.obstacles import BOOKKEEPING
-from keras_xla_guard._graph.ir import Graph, Node
+from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported
+from keras_xla_guard._graph.ir import Graph, Node, within
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport, LayerPlacement, Stage
-from keras_xla_guard._run.engine import Engine
+from keras_xla_guard._trial.history import UNTRIED, History
 
 _MOST_NAMES = 8
+_UNCOUNTED = ("Const", "NoOp")
 
 
-def describe(name: str, engine: Engine) -> FunctionReport:
+def describe(
+    blank: FunctionReport, executable: Executable, history: History, was_compared: bool
+) -> FunctionReport:
+    """`blank` has the function's name."""
+    prepared = executable.prepared
     outside = [
         node
-        for node, obstacle in engine.plan.outside.items()
-        if node.op != "Const" and obstacle != BOOKKEEPING and not node.origin.is_keras_loop()
-        if node not in engine.prepared.added
+        for node, reason in executable.plan.outside.items()
+        if node.op not in _UNCOUNTED and reason is not Unreported.BOOKKEEPING
+        if node not in prepared.added and not node.origin.is_keras_loop()
     ]
-    inside = [node for region in engine.regions for node in region.walk() if node.op != "Const"]
-    tried = [engine.records[region].admission.approved for region in engine.regions.values()]
-    return FunctionReport(
-        name,
-        engine.prepared.target.device_type,
-        tuple(_stages(engine, engine.prepared.graph, 0, set(outside))),
-        _layers(inside, outside),
-        (*_merged(_findings(engine, inside, outside)), *engine.notes),
-        verified=engine.is_verified and any(tried),
+    inside = [n for region in executable.regions for n in region.walk() if n.op not in _UNCOUNTED]
+    return dataclasses.replace(
+        blank,
+        device=prepared.target.device_type,
+        stages=tuple(_stages(executable, history, prepared.graph, 0, set(outside))),
+        layers=_layers(inside, outside),
+        findings=tuple(_merged(_findings(executable, inside, outside))),
+        verified=was_compared and any(each.approved for each in history.values()),
     )
 
 
-def _findings(engine: Engine, inside: list[Node], outside: list[Node]) -> Iterator[Finding]:
-    plan, policy = engine.plan, engine.policy
+def _findings(executable: Executable, inside: list[Node], outside: list[Node]) -> Iterator[Finding]:
+    plan, policy = executable.plan, executable.policy
     for node in outside:
         obstacle = plan.outside[node]
+        if not isinstance(obstacle, Obstacle):
+            continue
         if obstacle.id == "region-plain":
             yield Finding(obstacle.id, detail=obstacle.detail)
-        elif obstacle.id and node.op != "Identity":
+        elif node.op != "Identity":
             yield _at(obstacle.id, node, obstacle.detail)
     for node in inside:
         if node in policy.relaxed:
             yield _at("determinism-relaxed", node)
         elif node in plan.padded:
             yield _at("mask-padded", node)
-        elif node in engine.prepared.repairs:
-            yield _at(engine.prepared.repairs[node], node)
+        elif node in executable.prepared.repairs:
+            yield _at(executable.prepared.repairs[node], node)
     for node in plan.sized_by_data:
         if not node.origin.is_gradient and node not in plan.outside:
             yield _at("data-dependent-constant", node)
-    for region in engine.regions:
+    for region in executable.regions:
         if region.colour.is_varying:
             computing = (n for n in region.nodes if n.dtypes and n.dtypes[0].is_floating)
             yield _at("varying-size", next(computing, region.nodes[0]))
@@ -78,31 +85,33 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     return list(chosen.values())
 
 
-def _stages(engine: Engine, graph: Graph, depth: int, counted: set[Node]) -> Iterator[Stage]:
+def _stages(
+    executable: Executable, history: History, graph: Graph, depth: int, counted: set[Node]
+) -> Iterator[Stage]:
     waiting: list[Node] = []
 
     def flush() -> Iterator[Stage]:
         if waiting:
-            yield _stage(waiting, False, engine.prepared.devices[waiting[0]], depth, 0)
+            yield _stage(waiting, False, executable.prepared.devices[waiting[0]], depth, 0)
             waiting.clear()
 
-    for unit in engine.plan.schedules[graph]:
+    for unit in executable.plan.schedules[graph]:
         if isinstance(unit, RegionPlan):
             yield from flush()
-            nodes = [node for node in unit.walk() if node.op != "Const"]
-            record = engine.records[engine.regions[unit]]
-            compilations = len(record.admission.approved)
-            in_xla = bool(compilations) or not (record.is_closed or record.was_passed_over)
+            nodes = [node for node in unit.walk() if node.op not in _UNCOUNTED]
+            tried = history.get(executable.regions[unit], UNTRIED)
+            compilations = len(tried.approved)
+            in_xla = bool(compilations) or not (tried.is_closed or tried.refused)
             yield _stage(nodes, in_xla, unit.colour.device, depth, compilations)
-        elif all(body in engine.plan.schedules for body in unit.bodies):
+        elif all(body in executable.plan.schedules for body in unit.bodies):
             waiting += [unit] * (unit in counted)
             for body in unit.bodies:
-                inner = list(_stages(engine, body, depth + 1, counted))
+                inner = list(_stages(executable, history, body, depth + 1, counted))
                 if inner:
                     yield from flush()
                     yield from inner
         else:
-            waiting += [node for node in Graph([], [unit], []).walk() if node in counted]
+            waiting += [node for node in within([unit]) if node in counted]
     yield from flush()
 
 

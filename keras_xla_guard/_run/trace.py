@@ -1,63 +1,126 @@
-"""One traced graph of a guarded function, read and ready to be planned."""
+"""One traced function. It is imported only once something needs its graph."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from typing import Any
+import threading
 
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.requests import requested_outside
-from keras_xla_guard._diagnose.target import Target, complete_device
-from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
+from keras_xla_guard._graph.ir import Graph
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
 from keras_xla_guard._trace.importer import import_graph
-from keras_xla_guard._trace.streams import Streams
+from keras_xla_guard._trace.scan import scan
+from keras_xla_guard._trace.streams import STATELESS, Stream, StreamStates, make_stateless
+from keras_xla_guard._trial.whole_step import PlainStep
 
 # The training step of the largest keras.applications model has about a third as many.
 MOST_OPS = 300_000
 
 
+class TooLargeError(Exception):
+    """The graph has more ops than the guard is willing to plan."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Planning:
+    """What every plan of one trace, for one target, starts from."""
+
+    prepared: Prepared
+    policy: Policy
+    # The entries of the `outside` option that match an op.
+    matched_outside: frozenset[str]
+
+
 class Trace:
-    def __init__(self, traced: Any, only_marked: bool = False) -> None:
-        self.graph = import_graph(traced, MOST_OPS)
-        self._only_marked = only_marked
-        self.streams = Streams(self.graph)
-        self.has_plain_streams = any(map(hazards.keeps_a_seeded_stream, self.graph.walk()))
-        self.is_asynchronous = bool(tf.config.list_logical_devices("GPU"))
-        self.matched_outside: set[str] = set()
-        self.unsized = [
-            index
-            for index, arg in enumerate(self.graph.args)
-            if arg.dtypes[0] not in (tf.resource, tf.variant)
-            and not arg.shapes[0].is_fully_defined()
-        ]
+    def __init__(self, function: TracedFunction, only_marked: bool = False) -> None:
+        """With `only_marked`, only the guarded functions that `function` calls may be compiled."""
+        self.function, self._only_marked = function, only_marked
+        self.scan = scan(function.graph)
+        if self.scan.size > MOST_OPS:
+            raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
+        self._lock = threading.RLock()
+        self._imported: tuple[Graph, list[Stream]] | None = None
+        self._states: dict[str, StreamStates] = {}
+        self._on_states: Function | None = None
 
-    @functools.cached_property
-    def plain(self) -> Function:
-        """The whole step without XLA, on the same random streams as every other plan."""
-        return Function(self.graph, "plain")
+    @property
+    def has_pinned_streams(self) -> bool:
+        """Whether a seeded sampler keeps its place in a kernel, which functions cannot share."""
+        return bool(self.scan.seeded_ops - STATELESS.keys())
 
-    def target(self, inputs: list[tf.Tensor]) -> Target:
-        default = tf.raw_ops.Neg(x=tf.constant(0.0)).device
-        variables = {
-            arg: complete_device(tensor.device, default)
-            for arg, tensor in zip(self.graph.args, inputs, strict=True)
-            if tensor.dtype == tf.resource
+    @property
+    def graph(self) -> Graph:
+        """It takes the function's inputs, and then the states of its random streams."""
+        return self._import()[0]
+
+    def _import(self) -> tuple[Graph, list[Stream]]:
+        with self._lock:
+            if self._imported is None:
+                graph = import_graph(self.function.graph, self.function.output_count, self.scan)
+                streams = make_stateless(graph)
+                for place, node in enumerate(graph.walk()):
+                    node.id = place
+                self._imported = graph, streams
+            return self._imported
+
+    def stream_states(self, device: str) -> StreamStates:
+        with self._lock:
+            if device not in self._states:
+                self._states[device] = StreamStates(self._import()[1], device)
+            return self._states[device]
+
+    def last_rung(self, device: str) -> FlatCall:
+        """The user's own function, unless its seeded draws must go on in another plan."""
+        if self.scan.seeded_ops.isdisjoint(STATELESS):
+            return self.function.call
+        return self.stream_states(device).feeding(self._plain_on_states().call)
+
+    def plain_step(self, has_run: bool) -> PlainStep:
+        """The function that plans are verified against. Only ours can draw their numbers."""
+        if not self._import()[1]:
+            return PlainStep(self.function.name, has_run)
+        return PlainStep(self._plain_on_states().name, has_run and bool(self.scan.seeded_ops))
+
+    def _plain_on_states(self) -> Function:
+        with self._lock:
+            self._on_states = self._on_states or Function(define(self.graph, "plain"))
+            return self._on_states
+
+    def plan_for(self, target: Target, options: Options) -> Planning:
+        streams = self._import()[1]
+        devices = {
+            place: usable_device(stream.device, target.default_device)
+            for place, stream in enumerate(streams, len(self.graph.args) - len(streams))
         }
-        return Target(default, tf_internals.is_deterministic(), variables)
-
-    def prepare(self, target: Target, options: Options) -> tuple[Prepared, Policy]:
+        target = dataclasses.replace(
+            target, variable_devices={**devices, **target.variable_devices}
+        )
         prepared = prepare(self.graph, target)
         excluded, matched = requested_outside(prepared.graph, options.outside, self._only_marked)
-        self.matched_outside |= matched
         policy = Policy(excluded)
         if target.deterministic and options.determinism == "relax":
             pooling = (n for n in prepared.graph.walk() if n.op in hazards.NONDETERMINISTIC_POOLING)
             policy = dataclasses.replace(policy, relaxed=frozenset(pooling))
-        return prepared, policy
+        return Planning(prepared, policy, frozenset(matched))
+
+
+def current_target(inputs: list[tf.Tensor]) -> Target:
+    """That of a call with `inputs`, under this thread's settings."""
+    default = tf.raw_ops.Neg(x=tf.constant(0.0)).device
+    variables = {
+        place: complete_device(tensor.device, default)
+        for place, tensor in enumerate(inputs)
+        if tensor.dtype == tf.resource
+    }
+    return Target(default, tf_internals.is_deterministic(), variables)

@@ -7,40 +7,51 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import attributes, tf_internals
+from keras_xla_guard._graph import effects
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, ancestors, argument, is_invariant
+from keras_xla_guard._graph.ir import (
+    ARGUMENT,
+    BRANCHES,
+    LOOPS,
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    argument,
+    is_invariant,
+)
 from keras_xla_guard._graph.optionals import separate_optionals
 from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
+from keras_xla_guard._trace.fetches import fetch_after_earlier_updates
 from keras_xla_guard._trace.layers import LayerIndex, saved_layers
+from keras_xla_guard._trace.scan import CALLS, Scan, called_names, scan
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _ALIASES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot")
-_BODY_ATTRS = {
-    "While": ("cond", "body"),
-    "If": ("then_branch", "else_branch"),
-    "Case": ("branches",),
-}
-_STALE_ATTRS = ("_class", "_output_shapes", "_XlaMustCompile", "_XlaCompile", "_XlaScope")
 # Keras compiles these itself where the plain kernel is missing or wrong.
 _DIFFERS_WHEN_PLAIN = re.compile(r"Conv|^Mean$|^StatelessRandom|^StatelessTruncated|^Xla")
 
 
-class TooLargeError(Exception):
-    """The graph has more ops than the guard is willing to plan."""
-
-
-def import_graph(traced: Any, most_ops: int | None = None) -> Graph:
+def import_graph(
+    traced: Any, output_count: int | None = None, summary: Scan | None = None
+) -> Graph:
+    op_types = (summary or scan(traced)).op_counts
+    keeps_every_order = any(map(effects.can_observe_order, op_types))
     shapes = [_shape(tensor) for tensor in traced.inputs]
     # A replica is traced on a thread whose stack lacks the user's call. The last op never is.
     root = Origin(forward=next(reversed(traced.get_operations()), None))
-    graph = _Importer(most_ops).function(traced, shapes, root, compiled=False)
+    graph = _Importer(keeps_every_order).function(traced, shapes, root, compiled=False)
+    graph.results = graph.results[:output_count]
     for inner in graph.graphs():
-        bypass_no_ops(inner)
-    prune_branches(graph)
-    separate_optionals(graph)
-    prune_branches(graph)
+        bypass_no_ops(inner, keeps_every_order)
+    for tidying in (
+        prune_branches,
+        separate_optionals,
+        prune_branches,
+        fetch_after_earlier_updates,
+    ):
+        tidying(graph)
     return graph
 
 
@@ -49,8 +60,8 @@ def _shape(tensor: Any) -> tf.TensorShape:
 
 
 class _Importer:
-    def __init__(self, most_ops: int | None) -> None:
-        self._ops_left = float("inf") if most_ops is None else most_ops
+    def __init__(self, keeps_every_order: bool) -> None:
+        self._keeps_every_order = keeps_every_order
         self._layers = LayerIndex()
         self._calls_by_function: dict[str, Origin] = {}
 
@@ -75,9 +86,6 @@ class _Importer:
     ) -> list[Value]:
         """Append the ops of `traced` to `graph`. A prefix means that it is being inlined."""
         operations = traced.get_operations()
-        self._ops_left -= len(operations)
-        if self._ops_left < 0:
-            raise TooLargeError
         values = {tensor.name: value for tensor, value in zip(traced.inputs, inputs, strict=True)}
         # For each op, the nodes that a control edge from it has to wait for.
         finished: dict[Any, list[Node]] = {tensor.op: [] for tensor in traced.inputs}
@@ -87,7 +95,13 @@ class _Importer:
                 continue
             operands = [values[tensor.name] for tensor in op.inputs]
             controls = [node for other in op.control_inputs for node in finished[other]]
-            if op in returns:
+            if self._keeps_every_order:
+                # TensorFlow leaves an edge out where one of the op's inputs already has it.
+                dropped = (
+                    t.op for t in op.inputs if t.op.type == "Const" or t.dtype == tf.resource
+                )
+                controls += [node for each in dropped for node in finished[each]]
+            if op in returns and not (prefix and self._keeps_every_order):
                 controls = _checks_among(controls) if prefix else []
             node = self._node(op, operands, controls, caller, prefix)
             outputs, finished[op] = self._place(op, node, graph, compiled)
@@ -100,7 +114,7 @@ class _Importer:
         layers, forward = self._layers.look_up(op)
         layers = layers or caller.layers or saved_layers(op)
         origin = Origin(op, f"{caller.path}/{op.name}", layers, forward, caller)
-        attrs = {key: attr for key, attr in op.node_def.attr.items() if key not in _STALE_ATTRS}
+        attrs = {key: attr for key, attr in op.node_def.attr.items() if key not in attributes.STALE}
         dtypes = [tensor.dtype for tensor in op.outputs]
         shapes = [_shape(tensor) for tensor in op.outputs]
         device = op.device or (caller.op.device if prefix else "")
@@ -111,22 +125,26 @@ class _Importer:
         self, op: Any, node: Node, graph: Graph, compiled: bool
     ) -> tuple[list[Value], list[Node]]:
         """Returns the op's outputs, and the nodes after which it has finished."""
-        is_direct_call = tf_internals.op_def(node.op) is None
-        if node.op in _CALLS or is_direct_call:
-            name = node.op if is_direct_call else node.attrs["f"].func.name
-            return self._inline(op, node, name, graph, compiled)
+        if node.op in CALLS or tf_internals.op_def(node.op) is None:
+            return self._inline(op, node, called_names(op)[0], graph, compiled)
         self._read_bodies(op, node, compiled)
-        if not node.is_stateful and node.op != "NoOp":
+        if node.op == "Const":
+            # A constant is copied wherever it is used, so it can have no edges of its own.
+            awaited, node.controls = node.controls, []
+            graph.nodes.append(node)
+            return node.outputs, awaited if self._keeps_every_order else []
+        if not node.is_stateful and node.op != "NoOp" and not self._keeps_every_order:
             # Between pure ops a control edge is only a hint about memory.
-            node.controls = [] if node.op == "Const" else [c for c in node.controls if _matters(c)]
+            node.controls = [control for control in node.controls if _matters(control)]
         if _is_alias(node):
-            return node.inputs, [value.node for value in node.inputs if value.node.op != "_Arg"]
+            producers = [value.node for value in node.inputs if value.node.op != ARGUMENT]
+            return node.inputs, producers + node.controls
         node.always_compiled = compiled and bool(_DIFFERS_WHEN_PLAIN.search(node.op))
         graph.nodes.append(node)
         outputs = node.outputs
         if node.op in LOOPS and node.bodies:
             outputs = [node.inputs[v.port] if is_invariant(node, v.port) else v for v in outputs]
-        return outputs, [] if node.op == "Const" else [node]
+        return outputs, [node]
 
     def _inline(
         self, op: Any, call: Node, name: str, graph: Graph, compiled: bool
@@ -136,11 +154,11 @@ class _Importer:
             raise LookupError(f"the function {name} is not in the graph")
         traced, attrs = called
         self._calls_by_function[name] = origin = call.origin
-        if "forward_function_name" in attrs:
-            forward = self._calls_by_function.get(attrs["forward_function_name"].s.decode())
+        if attributes.FORWARD_FUNCTION in attrs:
+            forward = self._calls_by_function.get(attrs[attributes.FORWARD_FUNCTION].s.decode())
             if forward is not None:
                 origin.path, origin.layers = f"gradients/{forward.path}", forward.layers
-        compiled = compiled or ("_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b)
+        compiled |= attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b
         inner = Graph([], [], [])
         outputs = self._read(traced, call.inputs, inner, origin, compiled, f"{call.name}/")
         for node in inner.nodes:
@@ -157,11 +175,7 @@ class _Importer:
         return outputs[: len(op.outputs)], [done]
 
     def _read_bodies(self, op: Any, node: Node, compiled: bool) -> None:
-        names = []
-        for key in _BODY_ATTRS.get(node.op.removeprefix("Stateless"), ()):
-            attr = node.attrs[key]
-            names += [function.name for function in attr.list.func] or [attr.func.name]
-        for name in names:
+        for name in called_names(op) if node.op in LOOPS or node.op in BRANCHES else ():
             called = tf_internals.called_function(op.graph, name)
             if called is None:
                 raise LookupError(f"the function {name} is not in the graph")

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-import sys
 import weakref
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
-import keras
-
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import keras_internals, tf_internals
 from keras_xla_guard._graph.origin import LayerRef
 from keras_xla_guard._trace.strategies import note_strategy
 
@@ -51,15 +47,7 @@ def _note_scope(
 
 
 def _layers_on_stack() -> Layers:
-    layers: dict[int, LayerRef] = {}
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code.co_name == "__call__":
-            layer = frame.f_locals.get("self")
-            if isinstance(layer, keras.layers.Layer):
-                layers.setdefault(id(layer), LayerRef(layer.name, id(layer)))
-        frame = frame.f_back
-    return tuple(reversed(layers.values()))
+    return tuple(LayerRef(layer.name, id(layer)) for layer in keras_internals.layers_being_called())
 
 
 def saved_layers(op: Any) -> Layers:

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import tf_internals
+
 # By the time that a trace runs, the scope of `strategy.run` has been left.
 _entered: weakref.WeakKeyDictionary[Any, set[type]] = weakref.WeakKeyDictionary()
 
@@ -14,9 +16,8 @@ _entered: weakref.WeakKeyDictionary[Any, set[type]] = weakref.WeakKeyDictionary(
 def note_strategy(graph: Any) -> None:
     if tf.distribute.has_strategy():
         kind = type(tf.distribute.get_strategy())
-        while getattr(graph, "outer_graph", None) is not None:
-            _entered.setdefault(graph, set()).add(kind)
-            graph = graph.outer_graph
+        for each in tf_internals.enclosing_graphs(graph):
+            _entered.setdefault(each, set()).add(kind)
 
 
 def strategies_of(graph: Any) -> set[type]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.ir import Node
 
 # For each float type: its rounding step, and the share of a result's norm by which two right
@@ -33,10 +34,11 @@ class Precision:
     tolerance: float
 
     @classmethod
-    def lowest_in(cls, nodes: Iterable[Node], device_type: str) -> Precision:
+    def lowest_in(cls, nodes: Iterable[Node], device: str) -> Precision:
         dtypes = {v.dtype for node in nodes for v in node.inputs + node.outputs}
         uses_tf32 = (
-            device_type == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+            device_type(device) == "GPU"
+            and tf.config.experimental.tensor_float_32_execution_enabled()
         )
         if uses_tf32 and tf.float32 in dtypes:
             dtypes.add(tf.float16)
@@ -55,6 +57,8 @@ class Digest:
     @classmethod
     def of(cls, tensor: tf.Tensor, before: tf.Tensor | None = None) -> Digest:
         shape = tuple(tensor.shape)
+        if tensor.dtype in (tf.resource, tf.variant):
+            return cls(shape, np.zeros(0, bool))
         if tensor.dtype not in _PRECISIONS:
             return cls(shape, np.array(tensor).ravel())
         with np.errstate(all="ignore"):
@@ -128,7 +132,7 @@ def disagreements(
         if suspects and run_jittered:
             try:
                 jittered = run_jittered(run)
-            except tf.errors.OpError:
+            except (tf.errors.OpError, MemoryError):
                 continue
             suspects = [i for i in suspects if distances[i] > expected[i].leeway(jittered[i])]
     return suspects

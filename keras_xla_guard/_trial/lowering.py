@@ -7,11 +7,13 @@ import tensorflow as tf
 from keras_xla_guard._build.by_value import by_value
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat.compiler_ir import function_ir
-from keras_xla_guard._diagnose import errors, target
-from keras_xla_guard._graph.emit import Function
+from keras_xla_guard._diagnose import target
+from keras_xla_guard._graph.definition import Definition, Form, define
+from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Node
+from keras_xla_guard._trial import compile_errors
 from keras_xla_guard._trial.copies import read
-from keras_xla_guard._trial.verdicts import Failed
+from keras_xla_guard._trial.outcomes import Failed
 
 
 def compiler_ir(region: Region, inputs: list[tf.Tensor], stage: str, device_type: str) -> str:
@@ -40,14 +42,16 @@ def lowering_failure(region: Region, inputs: list[tf.Tensor]) -> Failed | None:
         return None
     except (ValueError, tf.errors.OpError) as error:
         message = str(error).removeprefix("Failed getting HLO text: ").strip("'")
-    own = {node for node in region.plan.walk() if node.op != "Const"}
-    named = (function.nodes.get(name) for name in errors.named_nodes(message))
-    culprit = next((node.source for node in named if node and node.source in own), None)
+    culprit = compile_errors.named_op(region, function.definition, message)
     # Passing variables by value changes the ops that use them, so the fault may lie with that.
     if platform and (culprit is None or _uses_a_variable(culprit)):
         return None
-    detail = f"XLA said: {errors.gist(message)}"
-    return Failed("compile-error", detail, culprit, is_general=errors.lacks_a_kernel(message))
+    return compile_errors.failure(message, culprit)
+
+
+def readable_form(region: Region) -> Definition:
+    """The region's form for XLA, with the names that the user's ops have."""
+    return define(region.lowered.graph, "region", Form.COMPILED_READABLY)
 
 
 def _uses_a_variable(node: Node) -> bool:
@@ -59,16 +63,16 @@ def _form_for(
 ) -> tuple[Function, list[tf.Tensor], str | None]:
     """The function to lower, its inputs, and the platform to name if it is not the region's."""
     device, used = region.plan.colour.device, region.lowered.used
-    taken = [inputs[index] for index in used]
+    taken = region.xla_inputs(inputs)
     if target.device_type(device) == device_type and target.is_present(device):
-        return region.xla, taken, None
+        return Function(readable_form(region)), taken, None
     dtypes = {}
     for place, index in enumerate(used):
         if index in region.variable_dtypes:
             taken[place] = content_of(inputs[index], region.variable_dtypes[index])
             dtypes[place] = taken[place].dtype
-    function = Function(by_value(region.lowered.graph, dtypes), "region", compiled=True)
-    return function, taken, device_type
+    graph = by_value(region.lowered.graph, dtypes)
+    return Function(define(graph, "region", Form.COMPILED_READABLY)), taken, device_type
 
 
 def content_of(handle: tf.Tensor, dtype: tf.DType | None) -> tf.Tensor:

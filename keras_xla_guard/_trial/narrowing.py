@@ -1,88 +1,159 @@
-"""Finds the op behind a mismatch, by giving each plain op the inputs that XLA gave its own."""
+"""Finds the op behind a mismatch, by giving each plain op the inputs that XLA gave its own.
+
+XLA has to return every value for that, so the region is taken in segments, each of which needs
+about as much memory as the plain step does.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._graph.evaluate import interpret, run_node
+from keras_xla_guard._graph.evaluate import byte_size, interpret, run_node
 from keras_xla_guard._graph.ir import Node, Value, written_handles
 from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, worst_pair
 from keras_xla_guard._trial.copies import Copies
-from keras_xla_guard._trial.verdicts import Failed
+from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 
 _UNEXPLAINED = Failed(
-    "wrong-result", "Its results differed from the plain graph's.", may_be_chance=True
+    Fault.WRONG_RESULT, "Its results differed from the plain graph's.", may_be_chance=True
 )
+# Each segment costs a compilation, so a small step is not cut up.
+_LEAST_SEGMENT_BYTES = 64 << 20
 
 
 class _Found(Exception):
     def __init__(self, node: Node, detail: str) -> None:
-        self.verdict = Failed("wrong-result", detail, node.source)
+        self.failure = Failed(Fault.WRONG_RESULT, detail, node)
 
 
 def find_wrong_op(
-    region: Region, inputs: list[tf.Tensor], plan: Plan, precision: Precision, actual: list[Digest]
+    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], suspects: list[int]
 ) -> Failed | None:
     """None means that every op is right, and the mismatch is rounding that the step amplifies."""
-    visible = [
-        value
-        for node in region.plan.nodes
-        for value in node.outputs
-        if value.dtype not in (tf.resource, tf.variant, tf.string)
-        and value not in plan.padded_values
-    ]
-    outputs = list(dict.fromkeys(region.plan.outputs + visible))
-    opened = Region(dataclasses.replace(region.plan, outputs=outputs), region.padded)
     try:
-        in_xla, in_plain = Copies(region, inputs), Copies(region, inputs)
-        seen = dict(zip(outputs, opened.run_compiled(in_xla.inputs)[0], strict=True))
         with tf.device(region.plan.colour.device):
-            interpret(region.graph, in_plain.inputs, functools.partial(_check, seen, precision))
-        _check_variables(region, in_plain, in_xla, precision)
+            narrowing = _Narrowing(region, inputs, plan)
+            opened = narrowing.run()
     except _Found as found:
-        return found.verdict
+        return found.failure
+    except OUT_OF_MEMORY_ERRORS:
+        raise
     except tf.errors.OpError:
         return _UNEXPLAINED
-    # Showing every value changes how XLA fuses ops, which might have hidden the fault.
-    digests = [Digest.of(seen[value]) for value in region.plan.outputs]
-    digests += [Digest.of(in_xla.after(index), old) for index, old in in_xla.before.items()]
-    return _UNEXPLAINED if disagreements(digests, actual, precision) else None
+    # Returning every value changes how XLA fuses ops, which might have hidden the fault.
+    still_off = disagreements(expected, opened, narrowing.precision)
+    return None if set(suspects) <= set(still_off) else _UNEXPLAINED
 
 
-def _check(
-    seen: dict[Value, tf.Tensor], precision: Precision, node: Node, inputs: list[tf.Tensor]
-) -> list[tf.Tensor]:
-    outputs = list(run_node(node, inputs))
-    from_xla = {p: seen[v] for p in range(len(outputs)) if (v := Value(node.source, p)) in seen}
-    ports = list(from_xla)
+class _Narrowing:
+    def __init__(self, region: Region, inputs: list[tf.Tensor], plan: Plan) -> None:
+        self._region, self._plan = region, plan
+        self.precision = Precision.lowest_in(region.graph.walk(), region.plan.colour.device)
+        self._sizes, peak = _value_sizes(region, inputs)
+        self._budget = max(peak, _LEAST_SEGMENT_BYTES)
+        self._in_xla, self._in_plain = (Copies.for_region(region, inputs) for _ in range(2))
+        self._values = dict(zip(region.inputs, self._in_plain.inputs, strict=True))
+        pairs = zip(region.inputs, self._in_xla.inputs, strict=True)
+        self._xla_handles = {value: tensor for value, tensor in pairs if value.dtype == tf.resource}
+        nodes = region.plan.nodes
+        self._last_use = {v: place for place, node in enumerate(nodes) for v in node.dependencies}
+        self._last_use.update(dict.fromkeys(region.plan.outputs, len(nodes)))
 
-    def run_jittered(run: int) -> list[Digest]:
-        jitter = Jitter(precision, run)
-        moved = run_node(node, [jitter(tensor) for tensor in inputs])
-        return [Digest.of(moved[port]) for port in ports]
+    def run(self) -> list[Digest]:
+        """Raises `_Found`, or returns the digests of what the segments have computed."""
+        nodes = self._region.plan.nodes
+        for start, end in self._segments():
+            seen = self._run_in_xla(nodes[start:end], end)
+            for place in range(start, end):
+                self._check(nodes[place], seen)
+                for value in nodes[place].dependencies + nodes[place].outputs:
+                    if self._last_use.get(value, place) == place:
+                        self._values.pop(value, None)
+        self._check_variables()
+        return self._in_xla.digests([self._values[value] for value in self._region.plan.outputs])
 
-    wrong = disagreements(
-        [Digest.of(outputs[port]) for port in ports],
-        [Digest.of(from_xla[port]) for port in ports],
-        precision,
-        None if node.has_effect else run_jittered,
-    )
-    if wrong:
-        raise _Found(node, worst_pair(outputs[ports[wrong[0]]], from_xla[ports[wrong[0]]]))
-    return [from_xla.get(port, output) for port, output in enumerate(outputs)]
+    def _can_leave_xla(self, value: Value) -> bool:
+        is_data = value.dtype not in (tf.resource, tf.variant, tf.string)
+        return is_data and value not in self._plan.padded_values
+
+    def _segments(self) -> Iterator[tuple[int, int]]:
+        nodes, start, held, tied_until = self._region.plan.nodes, 0, 0, -1
+        for place, node in enumerate(nodes):
+            size = sum(self._sizes.get(value, 0) for value in node.outputs)
+            if held and held + size > self._budget and tied_until < place:
+                yield start, place
+                start, held = place, 0
+            held += size
+            hidden = (value for value in node.outputs if not self._can_leave_xla(value))
+            tied_until = max([tied_until, *(self._last_use.get(v, place) for v in hidden)])
+        yield start, len(nodes)
+
+    def _run_in_xla(self, nodes: list[Node], end: int) -> dict[Value, tf.Tensor]:
+        visible = [value for node in nodes for value in node.outputs if self._can_leave_xla(value)]
+        shown, room = [], self._budget
+        # A loop and its gradient cannot be parted, so a segment may hide its largest values.
+        for value in sorted(visible, key=lambda value: self._sizes.get(value, 0)):
+            room -= self._sizes.get(value, 0)
+            if room >= 0 or self._last_use.get(value, 0) >= end:
+                shown.append(value)
+        part = self._region.part(nodes, shown)
+        inputs = [
+            self._xla_handles[v] if v in self._xla_handles else self._values[v] for v in part.inputs
+        ]
+        return dict(zip(shown, part.run_compiled(inputs)[0], strict=True))
+
+    def _check(self, node: Node, seen: dict[Value, tf.Tensor]) -> None:
+        if node.op == "NoOp":
+            return
+        inputs = [
+            self._values[v] if v in self._values else run_node(v.node, [])[0] for v in node.inputs
+        ]
+        outputs = list(run_node(node, inputs))
+        from_xla = {value.port: seen.pop(value) for value in node.outputs if value in seen}
+        ports = list(from_xla)
+
+        def run_jittered(run: int) -> list[Digest]:
+            jitter = Jitter(self.precision, run)
+            moved = run_node(node, [jitter(tensor) for tensor in inputs])
+            return [Digest.of(moved[port]) for port in ports]
+
+        wrong = disagreements(
+            [Digest.of(outputs[port]) for port in ports],
+            [Digest.of(from_xla[port]) for port in ports],
+            self.precision,
+            None if node.has_effect else run_jittered,
+        )
+        if wrong:
+            raise _Found(node, worst_pair(outputs[ports[wrong[0]]], from_xla[ports[wrong[0]]]))
+        self._values.update({v: from_xla.get(v.port, outputs[v.port]) for v in node.outputs})
+
+    def _check_variables(self) -> None:
+        for index, old in self._in_plain.before.items():
+            expected, actual = self._in_plain.after(index), self._in_xla.after(index)
+            if disagreements([Digest.of(expected, old)], [Digest.of(actual, old)], self.precision):
+                handle = self._region.inputs[index]
+                writers = [n for n in self._region.plan.nodes if handle in written_handles([n])]
+                raise _Found(writers[-1], worst_pair(expected, actual))
 
 
-def _check_variables(
-    region: Region, in_plain: Copies, in_xla: Copies, precision: Precision
-) -> None:
-    for index, old in in_plain.before.items():
-        expected, actual = in_plain.after(index), in_xla.after(index)
-        if disagreements([Digest.of(expected, old)], [Digest.of(actual, old)], precision):
-            handle = Value(region.graph.args[index])
-            writers = [node for node in region.graph.nodes if handle in written_handles([node])]
-            raise _Found(writers[-1], worst_pair(expected, actual))
+def _value_sizes(region: Region, inputs: list[tf.Tensor]) -> tuple[Mapping[Value, int], int]:
+    """The bytes of each value in a plain run, and the most that it holds at once."""
+    sizes: dict[Value, int] = {}
+
+    def note(node: Node, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        outputs = run_node(node, tensors)
+        sizes.update(zip(node.source.outputs, map(byte_size, outputs), strict=True))
+        return outputs
+
+    interpret(region.graph, Copies.for_region(region, inputs).inputs, note)
+    last_user = {value: node for node in region.plan.nodes for value in node.inputs}
+    held = peak = 0
+    for node in region.plan.nodes:
+        held += sum(sizes.get(value, 0) for value in node.outputs if value in last_user)
+        peak = max(peak, held)
+        held -= sum(sizes.get(value, 0) for value in set(node.inputs) if last_user[value] is node)
+    return sizes, peak

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._diagnose import hazards
+from keras_xla_guard._graph import effects
 from keras_xla_guard._graph.evaluate import run_node
-from keras_xla_guard._graph.ir import PYTHON_CALLS, Graph, Node, Value
+from keras_xla_guard._graph.ir import Node, Value
 from keras_xla_guard._partition.plan import Plan, RegionPlan
 
-_TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2")
 # Takes a region, its inputs and whether its outputs are wanted.
 Visit = Callable[[Region, list[tf.Tensor], bool], list[tf.Tensor] | None]
 
@@ -45,8 +44,7 @@ def _gather(wanted: list[Value], values: dict[Value, tf.Tensor]) -> list[tf.Tens
 
 
 def _run_if_harmless(node: Node, values: dict[Value, tf.Tensor]) -> list[tf.Tensor] | None:
-    leaves = [inner for inner in Graph([], [node], []).walk() if not inner.bodies]
-    inputs = _gather(node.inputs, values) if all(map(is_harmless, leaves)) else None
+    inputs = _gather(node.inputs, values) if effects.is_harmless(node) else None
     if inputs is None:
         return None
     try:
@@ -54,9 +52,3 @@ def _run_if_harmless(node: Node, values: dict[Value, tf.Tensor]) -> list[tf.Tens
             return run_node(node, inputs)
     except tf.errors.OpError:
         return None
-
-
-def is_harmless(node: Node) -> bool:
-    if node.op in PYTHON_CALLS or hazards.is_pipeline(node) or hazards.is_collective(node):
-        return False
-    return not node.has_effect or node.op in (*_TABLE_READS, "Assert")

@@ -2,101 +2,88 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import tensorflow as tf
 
+from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._diagnose.target import device_type
-from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._trial import compile_errors, narrowing
-from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements
-from keras_xla_guard._trial.copies import Copies, new_variable, read
-from keras_xla_guard._trial.verdicts import Failed, Passed, PlainFails, Verdict
+from keras_xla_guard._trial.comparison import Digest
+from keras_xla_guard._trial.memory_bounds import oversized_buffer
+from keras_xla_guard._trial.outcomes import (
+    OUT_OF_MEMORY_ERRORS,
+    Failed,
+    Fault,
+    Outcome,
+    Passed,
+    PlainFails,
+)
+from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
+
+_NO_MEMORY = Failed(Fault.OUT_OF_MEMORY, "XLA ran out of memory.")
+NO_MEMORY_TO_COMPARE = Failed(
+    Fault.OUT_OF_MEMORY, "There was too little memory to finish comparing XLA's results."
+)
 
 
-def run_trial(region: Region, inputs: list[tf.Tensor], plan: Plan, verify: bool) -> Verdict:
-    expected = None
+def run_trial(
+    executable: Executable, region: Region, inputs: list[tf.Tensor], compares: bool, needs_xla: bool
+) -> Outcome:
+    """With `needs_xla`, the script runs under XLA unguarded, so it may use ops that plain lacks."""
+    reference, expected, unverified_because = Reference.of(region), None, ""
     try:
         # Plain goes first: its errors are the user's, and on some of them XLA would abort.
-        expected = _plain_digests(region, inputs) if verify else None
-    except (tf.errors.ResourceExhaustedError, MemoryError):
-        pass
-    except tf.errors.OpError as error:
-        return PlainFails(error.message)
+        expected = reference.digests(inputs) if compares else None
+    except (tf.errors.OpError, MemoryError) as error:
+        unverified_because = why_only_xla_may_run(error)
+        if not isinstance(error, OUT_OF_MEMORY_ERRORS) and not (unverified_because and needs_xla):
+            return PlainFails(error.message)
+    outcome, actual = _run_in_xla(executable, region, inputs, reference, expected is not None)
+    if isinstance(outcome, Failed):
+        is_users = not compares and outcome.fault is not Fault.OUT_OF_MEMORY
+        return (_plain_failure(reference, inputs) if is_users else None) or outcome
+    if expected is None:
+        return Passed(outcome.outputs, unverified_because)
     try:
-        copies = Copies(region, inputs)
-        outputs, failed_check = region.run_compiled(copies.inputs)
-        if failed_check is None and expected is None:
-            return Passed(outputs, is_verified=False)
-        if failed_check is None and expected is not None:
-            actual = _digests(outputs, copies)
-            del copies
-            return _compare(region, inputs, plan, expected, actual) or Passed(outputs, True)
-    except (tf.errors.ResourceExhaustedError, MemoryError):
-        return Passed(None, is_verified=False)
-    except tf.errors.OpError as error:
-        in_plain = _plain_failure(region, inputs) if expected is None else None
-        return in_plain or compile_errors.explain(region, inputs, error.message)
-    in_plain = _plain_failure(region, inputs) if expected is None else None
-    detail = "Its form for XLA does not cover these inputs."
-    return in_plain or Failed("unsafe-op", detail, failed_check, may_be_chance=True)
+        suspects = reference.suspects(inputs, expected, actual)
+        if not suspects:
+            return outcome
+        wrong = narrowing.find_wrong_op(region, inputs, executable.plan, expected, suspects)
+    except OUT_OF_MEMORY_ERRORS:
+        return NO_MEMORY_TO_COMPARE
+    return wrong or outcome
 
 
-def compiled_outputs(region: Region, inputs: list[tf.Tensor]) -> list[tf.Tensor] | None:
+def _run_in_xla(
+    executable: Executable,
+    region: Region,
+    inputs: list[tf.Tensor],
+    reference: Reference,
+    wants_digests: bool,
+) -> tuple[Passed | Failed, list[Digest]]:
     try:
-        outputs, failed_check = region.run_compiled(Copies(region, inputs).inputs)
-    except tf.errors.OpError:
+        too_large = oversized_buffer(executable, region, inputs)
+        if too_large is not None:
+            return too_large, []
+        copies = reference.copies(inputs)
+        outputs, flag = region.run_compiled(copies.inputs)
+        if flag:
+            detail, owner = (
+                "Its form for XLA does not cover these inputs.",
+                region.lowered.owner_of(flag),
+            )
+            return Failed(Fault.UNMET_CONDITION, detail, owner, may_be_chance=True), []
+        return Passed(outputs), copies.digests(outputs) if wants_digests else []
+    except OUT_OF_MEMORY_ERRORS:
+        return _NO_MEMORY, []
+    except tf.errors.OpError as error:
+        return compile_errors.explain(region, inputs, error.message), []
+
+
+def _plain_failure(reference: Reference, inputs: list[tf.Tensor]) -> PlainFails | None:
+    try:
+        reference.digests(inputs)
+    except OUT_OF_MEMORY_ERRORS:
         return None
-    return None if failed_check else outputs
-
-
-def _digests(outputs: list[tf.Tensor], copies: Copies) -> list[Digest]:
-    changes = [Digest.of(copies.after(index), old) for index, old in copies.before.items()]
-    return [Digest.of(output) for output in outputs] + changes
-
-
-def _plain_digests(region: Region, inputs: list[tf.Tensor]) -> list[Digest]:
-    return _digests(*_run_plain(region, inputs))
-
-
-def _run_plain(region: Region, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Copies]:
-    """Grappler is not worth its time for one run, unless an op has no kernel as it stands."""
-    with contextlib.suppress(tf.errors.OpError):
-        copies = Copies(region, inputs)
-        return region.run_plain(copies.inputs, optimized=False), copies
-    copies = Copies(region, inputs)
-    return region.run_plain(copies.inputs, optimized=True), copies
-
-
-def _plain_failure(region: Region, inputs: list[tf.Tensor]) -> PlainFails | None:
-    try:
-        _run_plain(region, inputs)
     except tf.errors.OpError as error:
         return PlainFails(error.message)
     return None
-
-
-def _compare(
-    region: Region,
-    inputs: list[tf.Tensor],
-    plan: Plan,
-    expected: list[Digest],
-    actual: list[Digest],
-) -> Failed | None:
-    precision = Precision.lowest_in(region.graph.walk(), device_type(region.plan.colour.device))
-
-    def run_jittered(run: int) -> list[Digest]:
-        jitter, moved = Jitter(precision, run), []
-        for index, tensor in enumerate(inputs):
-            dtype = region.variable_dtypes.get(index)
-            if dtype is not None:
-                tensor = new_variable(jitter(read(tensor, dtype)), tensor.device)
-            elif index not in region.lowered.constants:
-                tensor = jitter(tensor)
-            moved.append(tensor)
-        return _plain_digests(region, moved)
-
-    if not disagreements(expected, actual, precision, run_jittered):
-        return None
-    return narrowing.find_wrong_op(region, inputs, plan, precision, actual)

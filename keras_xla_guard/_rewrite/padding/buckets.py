@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import Graph, Node, Value
@@ -23,21 +24,22 @@ _SMALLEST_BUCKET = 8
 
 
 def add_bucket(graph: Graph, node: Node, knowledge: Knowledge) -> None:
-    """If `node` can be padded to a bucket, appends the bucket to its inputs."""
+    """If `node` can be padded to a bucket, works the bucket out."""
     if node.op == "Range":
         counts_up = [static_value(node.inputs[place]) for place in (0, 2)] == [0, 1]
         size = node.inputs[1] if counts_up and node.dtypes[0].is_integer else None
     else:
-        size = node.inputs[2] if node.op in _SEGMENTS.split() and len(node.inputs) == 3 else None
+        # A sorted reduction has its number of segments from its rewrite.
+        counts = [*node.inputs[2:], *node.sizes] if node.op in _SEGMENTS.split() else []
+        size = counts[0] if counts else None
     if size is not None and size not in knowledge:
-        node.inputs += splice(Builder(graph.nodes, node), _bucket, [size])
-        node.has_bucket = True
+        (node.bucket,) = splice(Builder(graph.nodes, node), _bucket, [size])
 
 
 def widen_repeats(graph: Graph, knowledge: Knowledge) -> None:
     """`tf.repeat` tiles by its largest count and masks the rest, so any larger count will do."""
     for node in [node for node in graph.nodes if node.op == "Maximum"]:
-        if Value(node) not in knowledge and node.origin.made_by("repeat_with_axis"):
+        if Value(node) not in knowledge and node.origin.made_by(tf_internals.REPEAT_FUNCTION):
             (node.inputs[1],) = splice(Builder(graph.nodes, node), _bucket, [node.inputs[1]])
             graph.tidy()
 
@@ -55,7 +57,7 @@ def _count(size: tf.Tensor) -> tf.Tensor:
 @handles("Range", SOURCES)
 def counting(at: At) -> None:
     at.only_padded()
-    at.replace(at.call(_count_up, [at.inputs[1], at.inputs[3]]))
+    at.replace(at.call(_count_up, [at.inputs[1], at.bucket]))
     at.mark_padded(at.call(_count, [at.inputs[1]]))
 
 
@@ -68,10 +70,9 @@ def _count_up(limit: tf.Tensor, bucket: tf.Tensor) -> tf.Tensor:
 def segments(at: At) -> None:
     if at.count(0) or at.count(1):
         raise at.refusal()
-    _, ids, size, bucket = at.inputs
+    _, ids, size = at.inputs
     at.call(_require_ids_below, [ids, size])
-    at.set_input(2, bucket)
-    del at.inputs[3]
+    at.set_input(2, at.bucket)
     at.mark_padded(at.call(_count, [size]))
 
 

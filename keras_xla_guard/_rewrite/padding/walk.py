@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from keras_xla_guard._diagnose.constants import named_constant_inputs
 from keras_xla_guard._graph import attrs as attr_codec
-from keras_xla_guard._graph.builder import Builder, own_inputs
+from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import SHAPE_ARITHMETIC, static_value
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._graph.knowledge import LARGEST_SIZE_VECTOR
@@ -75,7 +75,8 @@ class Walk:
         if self._refusals:
             raise Declined(next(iter(self._refusals.values())))
         for node, inputs in self.new_inputs.items():
-            node.inputs = inputs
+            count = len(node.inputs)
+            node.inputs, node.sizes = inputs[:count], inputs[count:]
         self.graph.nodes += self.added
         self.graph.redirect(self.replacements)
         self.graph.substitute({old.node: new.node for old, new in self.replacements.items()})
@@ -96,7 +97,7 @@ class Walk:
         return value in self.counts or value in self.bounds or value in self.unsettled
 
     def _visit(self, node: Node, is_source: bool) -> None:
-        affected = [value for value in node.inputs if self._is_affected(value)]
+        affected = [value for value in node.dependencies if self._is_affected(value)]
         if not is_source and not affected:
             return
         handler = SOURCES.get(node.op) if is_source else self._handler(node, affected)
@@ -107,7 +108,7 @@ class Walk:
         try:
             if handler is None or (node.op != "Reshape" and self.unsettled.intersection(affected)):
                 raise Declined(f"{node.op} would see the padding")
-            if affected and len(own_inputs(node)) < len(node.inputs):
+            if affected and (node.sizes or node.bucket):
                 raise Declined(f"{node.op} takes a size from the padded data")
             handler(At(self, node))
         except Declined as reason:
@@ -142,8 +143,15 @@ class At:
 
     def __init__(self, walk: Walk, node: Node) -> None:
         self.walk, self.node = walk, node
-        self.inputs = list(node.inputs)
+        # As a rewrite takes them: the op's own, and then its sizes.
+        self.inputs = node.inputs + node.sizes
         self._builder = Builder(walk.added, node)
+
+    @property
+    def bucket(self) -> Value:
+        if self.node.bucket is None:
+            raise self.refusal()
+        return self.node.bucket
 
     def attr(self, name: str, default: Any = None) -> Any:
         return attr_codec.decode(self.node.attrs[name]) if name in self.node.attrs else default
@@ -161,7 +169,7 @@ class At:
         return rank
 
     def count(self, place: int) -> Value | None:
-        return self.walk.counts.get(self.node.inputs[place])
+        return self.walk.counts.get(self.node.dependencies[place])
 
     def refusal(self) -> Declined:
         return Declined(f"{self.node.op} would see the padding")

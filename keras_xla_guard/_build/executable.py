@@ -1,0 +1,81 @@
+"""`compile_step`: from a prepared graph and a policy to what can run a step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+
+from keras_xla_guard._build.program import Program, build_program
+from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose.target import device_type
+from keras_xla_guard._graph.ir import Graph
+from keras_xla_guard._partition.layout import Layout, layout_of
+from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
+from keras_xla_guard._partition.planner import make_plan
+from keras_xla_guard._rewrite.context import Requirements
+from keras_xla_guard._rewrite.prepare import Prepared
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Executable:
+    prepared: Prepared
+    policy: Policy
+    plan: Plan
+    layout: Layout
+    regions: Mapping[RegionPlan, Region]
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return build_program(self.prepared, self.plan, self.regions, self.layout)
+
+    def regions_in_order(self, graph: Graph | None = None) -> Iterator[Region]:
+        for unit in self.plan.schedules.get(graph or self.prepared.graph, ()):
+            if isinstance(unit, RegionPlan):
+                yield self.regions[unit]
+            else:
+                for body in unit.bodies:
+                    yield from self.regions_in_order(body)
+
+
+def compile_step(
+    prepared: Prepared, policy: Policy, earlier: Executable | None = None
+) -> Executable:
+    """Plans the step and lowers its regions. XLA itself runs only when a region first does.
+
+    Regions of `earlier` that the new plan has too are kept, and with them what was verified.
+    """
+    built = (
+        {_content(r.plan, r.requirements): r for r in earlier.regions.values()} if earlier else {}
+    )
+    while True:
+        plan = make_plan(prepared, policy)
+        layout = layout_of(prepared, plan)
+        regions: dict[RegionPlan, Region] = {}
+        takes_flag = False
+        for wanted in plan.regions:
+            requirements = _requirements(wanted, plan, takes_flag)
+            content = _content(wanted, requirements)
+            try:
+                region = built[content] = built.get(content) or Region(wanted, requirements)
+            except Exception as error:
+                detail = f"The guard could not build it ({type(error).__name__}: {error})."
+                policy = policy.giving_up(wanted.walk(), detail)
+                break
+            regions[wanted] = region
+            takes_flag = layout is Layout.ATOMIC and region.lowered.can_fail_in_a_step
+        else:
+            return Executable(prepared, policy, plan, layout, regions)
+
+
+def _requirements(region: RegionPlan, plan: Plan, takes_flag: bool) -> Requirements:
+    return Requirements(
+        device_type(region.colour.device),
+        padded=plan.padded.intersection(region.walk()),
+        unrewritten=frozenset(region.nodes if region.colour.is_relaxed else ()),
+        takes_flag=takes_flag,
+    )
+
+
+def _content(region: RegionPlan, requirements: Requirements) -> Hashable:
+    return tuple(region.nodes), tuple(region.outputs), region.colour, requirements

@@ -1,0 +1,109 @@
+"""Settles on the fastest plan, trying one family of ops in or out of XLA at a time.
+
+It sees only names and seconds, and needs no TensorFlow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Hashable, Mapping
+
+from keras_xla_guard._choose.choice import PLAIN, Choice, Family
+from keras_xla_guard._choose.race import Race
+
+# A challenger must win by more than the timing can be trusted.
+_MARGIN = 0.98
+# The other candidates give ops back to plain kernels, which a plan this far ahead has beaten.
+_FAR_AHEAD = 1 / 1.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """How far the search for a step's plan has got. A later job can take it up from there."""
+
+    first_guess: Choice
+    untried: tuple[Family, ...]
+    # The step time of each plan that was timed, in any one unit.
+    times: Mapping[Choice, float] = dataclasses.field(default_factory=dict)
+    # Plans that turned out to leave nothing to XLA, or that no batch could verify.
+    unusable: frozenset[Choice] = frozenset()
+
+    @property
+    def fastest(self) -> Choice | None:
+        return min(self.times, key=self.times.__getitem__, default=None)
+
+    def share(self, choice: Choice) -> float | None:
+        """The step time of `choice` as a share of plain's, if both were timed."""
+        is_known = choice in self.times and PLAIN in self.times
+        return self.times[choice] / self.times[PLAIN] if is_known else None
+
+
+class State(enum.Enum):
+    # There is a candidate left, for a job that is long enough to pay for it.
+    WAITING = enum.auto()
+    # The challenger is being compiled and verified.
+    PREPARING = enum.auto()
+    RACING = enum.auto()
+    SETTLED = enum.auto()
+
+
+class Autotuner:
+    def __init__(self, search: Search, champion: Choice) -> None:
+        self.search, self.champion = search, champion
+        self.challenger, self._race = champion, Race()
+        self.state = self._rest()
+
+    @classmethod
+    def settled_on(cls, choice: Choice) -> Autotuner:
+        tuner = cls(Search(choice, ()), choice)
+        tuner.state = State.SETTLED
+        return tuner
+
+    @property
+    def turn(self) -> Choice:
+        """The plan for the next step."""
+        return self.challenger if self.state is State.RACING and self._race.turn else self.champion
+
+    @property
+    def next_candidate(self) -> Choice | None:
+        search = self.search
+        timed = [choice for choice in search.times if choice.uses_xla]
+        base = min(timed, key=search.times.__getitem__, default=search.first_guess)
+        candidates = [search.first_guess, PLAIN, *map(base.toggled, search.untried)]
+        done = {self.champion, *search.times, *search.unusable}
+        return next((choice for choice in candidates if choice not in done), None)
+
+    def prepare(self, challenger: Choice) -> None:
+        self.challenger, self.state = challenger, State.PREPARING
+
+    def start_race(self) -> None:
+        self._race, self.state = Race(), State.RACING
+
+    def drop_challenger(self) -> None:
+        self._cross_off(unusable=self.search.unusable | {self.challenger})
+
+    def record(self, choice: Choice, signature: Hashable, seconds: float) -> None:
+        if self.state is not State.RACING or choice not in (self.champion, self.challenger):
+            return
+        self._race.record(int(choice == self.challenger), signature, seconds)
+        ratio = self._race.ratio()
+        if ratio is None:
+            return
+        wins, times = ratio < _MARGIN, dict(self.search.times)
+        champions = times.setdefault(self.champion, 1.0)
+        times[self.challenger] = champions * (ratio if wins else max(ratio, 1.001))
+        self.champion = self.challenger if wins else self.champion
+        self._cross_off(times=times)
+
+    def _cross_off(self, **changes: Mapping[Choice, float] | frozenset[Choice]) -> None:
+        before = self.search
+        search = dataclasses.replace(before, **changes)  # type: ignore[arg-type]
+        is_a_variant = self.challenger not in (before.first_guess, PLAIN)
+        is_far_ahead = (search.share(self.champion) or 1) <= _FAR_AHEAD
+        untried = () if is_far_ahead else search.untried[is_a_variant:]
+        self.search = dataclasses.replace(search, untried=untried)
+        self.state = self._rest()
+
+    def _rest(self) -> State:
+        return State.SETTLED if self.next_candidate is None else State.WAITING

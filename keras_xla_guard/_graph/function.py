@@ -1,0 +1,48 @@
+"""Registers a function's definition with TensorFlow's runtime, and calls it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.definition import Definition, define
+from keras_xla_guard._graph.ir import Graph, Node, Value
+
+
+class Function:
+    """A registered function. The runtime counts registrations, and drops it with the last."""
+
+    def __init__(
+        self, definition: Definition, *, optimized: bool = True, calls: Sequence[Function] = ()
+    ) -> None:
+        """`optimized` says whether Grappler runs. `calls` keeps the functions that it calls."""
+        self.definition, self.name, self._calls = definition, definition.name, tuple(calls)
+        registered: list[str] = []
+        weakref.finalize(self, _remove, registered).atexit = False
+        for proto in definition.protos:
+            tf_internals.add_function(proto)
+            registered.append(proto.signature.name)
+        count = len(definition.result_dtypes)
+        self.call = tf_internals.function_caller(self.name, count, optimized)
+
+    def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return self.call(inputs)
+
+
+def launcher(function: Function, args: Sequence[Node], device: str) -> Function:
+    """Calls `function` as a node of a graph does, so that both share XLA's executables."""
+    graph = Graph([arg.copy([], []) for arg in args], [], [])
+    inputs = [Value(arg) for arg in graph.args]
+    graph.results = function.definition.call_node(
+        Builder(graph.nodes, device=device), inputs
+    ).outputs
+    return Function(define(graph, "launch"), optimized=False, calls=[function])
+
+
+def _remove(names: list[str]) -> None:
+    for name in names:
+        tf_internals.remove_function(name)

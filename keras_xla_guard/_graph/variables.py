@@ -1,0 +1,35 @@
+"""What a graph tells of the variables that it takes."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value
+
+
+def variable_dtypes(graph: Graph) -> dict[int, tf.DType | None]:
+    """For each resource among the arguments, by position. None if no op needs its contents."""
+    users = graph.users()
+    return {
+        index: variable_dtype(users.get(Value(arg), []), Value(arg))
+        for index, arg in enumerate(graph.args)
+        if arg.dtypes == [tf.resource]
+    }
+
+
+def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
+    for node in users:
+        if node.op in ("RngReadAndSkip", "RngSkip"):
+            return tf.int64
+        is_access = node.op in VARIABLE_READS or op_types.writes_a_variable(node.op)
+        if is_access and ("dtype" in node.attrs or "T" in node.attrs):
+            return tf.as_dtype(node.attrs["dtype" if "dtype" in node.attrs else "T"].type)
+        for body in node.bodies:
+            for arg, operand in zip(body.args, node.operands, strict=True):
+                if operand == handle:
+                    inner = [user for user in body.nodes if Value(arg) in user.inputs]
+                    dtype = variable_dtype(inner, Value(arg))
+                    if dtype is not None:
+                        return dtype
+    return None

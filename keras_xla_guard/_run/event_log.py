@@ -1,0 +1,75 @@
+"""Logs what the guard does to one function, each thing once."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Hashable
+
+from keras_xla_guard._compat import keras_internals, tf_internals
+from keras_xla_guard._report import log, text
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
+
+# Warnings that may befall one worker alone, so that the chief cannot tell of it.
+_LOCAL = frozenset(
+    """wrong-result region-plain guard-fault not-verified out-of-memory shape-limit
+    cache-unusable""".split()
+)
+
+
+class EventLog:
+    def __init__(self, function: FunctionReport, verbose: int) -> None:
+        """`function` need only have the name."""
+        self._function, self._verbose = function, verbose
+        self._lock = threading.RLock()
+        self._told: set[Hashable] = set()
+        self._has_announced = self._has_summed_up = False
+
+    def announce(self) -> None:
+        with self._lock:
+            if self._verbose and not self._has_announced and tf_internals.is_chief():
+                self._has_announced = True
+                _emit(f"{text.PREFIX}compiling {text.step_name(self._function)} with XLA...")
+
+    def update(self, report: FunctionReport) -> None:
+        with self._lock:
+            news = [finding for finding in report.findings if _event(finding) not in self._told]
+            self._told.update(map(_event, news))
+            if tf_internals.is_chief():
+                self._tell(report, news)
+            else:
+                self._warn([finding for finding in news if finding.id in _LOCAL])
+
+    def _tell(self, report: FunctionReport, news: list[Finding]) -> None:
+        too_short = [finding for finding in news if finding.id == "too-short"]
+        # The summary is kept for the day on which the function is compiled after all.
+        if too_short and self._verbose and not self._has_announced:
+            _emit(text.summary(report, too_short))
+        others = [each for each in news if not each.kind.is_warning and each not in too_short]
+        in_brief = others if self._verbose == 1 else []
+        if self._verbose and not self._has_summed_up and (report.stages or others):
+            self._has_summed_up = True
+            _emit(text.summary(report, in_brief))
+        elif in_brief:
+            _emit(f"{text.PREFIX}in {text.step_name(report)}:{text.in_brief(in_brief)}")
+        for alike in text.grouped(others if self._verbose == 2 else []):
+            _emit(text.PREFIX + text.in_full(report, alike))
+        self._warn(news)
+
+    def _warn(self, findings: list[Finding]) -> None:
+        for alike in text.grouped([finding for finding in findings if finding.kind.is_warning]):
+            _emit(text.PREFIX + text.in_full(self._function, alike), is_warning=True)
+
+
+def _event(finding: Finding) -> Hashable:
+    """What makes a finding news. Figures that drift, such as a speed-up, do not."""
+    if finding.id == "plan-chosen":
+        return re.split(r"[,:.]", finding.detail)[0]
+    return finding.id if finding.id in ("recompiled", "too-short") else finding
+
+
+def _emit(message: str, is_warning: bool = False) -> None:
+    log.emit(
+        message, is_warning=is_warning, on_a_new_line=keras_internals.progress_bar_is_mid_line()
+    )

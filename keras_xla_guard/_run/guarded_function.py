@@ -1,0 +1,270 @@
+"""One guarded function: its options, its traces and its log."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._choose.choice import PLAIN
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.function_hooks import Role, TracedFunction
+from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._options import Options
+from keras_xla_guard._report.findings import Finding, fault_finding
+from keras_xla_guard._report.functions import FunctionReport
+from keras_xla_guard._report.report import Report, StrictModeError
+from keras_xla_guard._run import reports, user_errors
+from keras_xla_guard._run.dispatcher import Dispatcher, Setting
+from keras_xla_guard._run.event_log import EventLog
+from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route
+from keras_xla_guard._run.session import Call, Session
+from keras_xla_guard._run.shape_cache import Admission
+from keras_xla_guard._run.state import SessionState
+from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.trace import TooLargeError, Trace, current_target
+from keras_xla_guard._trial.verify import shape_limit
+
+
+@dataclasses.dataclass(eq=False)
+class _Traced:
+    trace: Trace
+    role: Role
+    dispatcher: Dispatcher
+    # How many steps the function had made before this trace's first.
+    calls_before: int
+    calls: int = 0
+    sessions: dict[Setting, Session] = dataclasses.field(default_factory=dict)
+    # The latest state of a session that has changed, and its report.
+    state: SessionState | None = None
+    report: FunctionReport | None = None
+
+
+class GuardedFunction:
+    def __init__(self, step: Step, options: Options) -> None:
+        self.step = step
+        self._lock = threading.RLock()
+        self._calls = 0
+        # By the name of TensorFlow's function. None for one that is left to TensorFlow.
+        self._traced: dict[str, _Traced | None] = {}
+        self.reset(options)
+
+    def reset(self, options: Options) -> None:
+        """Plan afresh. The traces stay, and with them the places in their random streams."""
+        with self._lock:
+            self.options = options
+            self._logs = {r: EventLog(self.step.blank_report(r), options.verbose) for r in Role}
+            self._notes: dict[Finding, None] = {}
+            # A `tf.function` without a signature has a trace for each shape.
+            self._admission = Admission(2 if options.mode == "auto" else 8)
+            self._admitted: set[_Traced] = set()
+            self._traced = {name: traced for name, traced in self._traced.items() if traced}
+            for traced in filter(None, self._traced.values()):
+                traced.sessions, traced.state, traced.report = {}, None, None
+                traced.dispatcher.swap({})
+
+    def run(
+        self,
+        function: TracedFunction,
+        role: Role,
+        inputs: list[tf.Tensor],
+        only_marked: bool = False,
+    ) -> list[tf.Tensor]:
+        """Runs one eager call of `function`."""
+        if self.options.is_off:
+            return function.call(inputs)
+        traced = self._traced.get(function.name) or self._meet(function, role, inputs, only_marked)
+        if traced is None:
+            return function.call(inputs)
+        self._calls += 1
+        traced.calls += 1
+        setting, signature = key = traced.dispatcher.key(inputs)
+        route = traced.dispatcher.table.get(key)
+        if route is None or route.steps_left <= 0:
+            return self._run_supervised(traced, setting, Call(signature, inputs))
+        route.steps_left -= 1
+        result = _take(route, traced.trace, inputs)
+        if type(result) is list:
+            return result
+        return self._follow_up(
+            traced, traced.sessions[setting], Call(signature, inputs), route, result
+        )
+
+    def _meet(
+        self, function: TracedFunction, role: Role, inputs: list[tf.Tensor], only_marked: bool
+    ) -> _Traced | None:
+        with self._lock:
+            if function.name not in self._traced:
+                traced, finding = None, None
+                try:
+                    if reason := unsupported_situation(traced=function.graph):
+                        finding = Finding("not-applicable", detail=reason)
+                    else:
+                        trace, dispatcher = (
+                            Trace(function, only_marked),
+                            Dispatcher(function, inputs),
+                        )
+                        traced = _Traced(trace, role, dispatcher, self._calls)
+                except TooLargeError as error:
+                    finding = Finding("too-large", detail=str(error))
+                except Exception as error:
+                    finding = fault_finding(error)
+                if finding is not None:
+                    self.note(finding)
+                self._traced[function.name] = traced
+            return self._traced[function.name]
+
+    def _run_supervised(self, traced: _Traced, setting: Setting, call: Call) -> list[tf.Tensor]:
+        session = self._session(traced, setting, call)
+        if session is None:
+            return traced.trace.function.call(call.inputs)
+        may_compile = not setting.has_a_variable_twice and self._admits(traced)
+        call = call._replace(steps_left=self._steps_left(traced), may_compile=may_compile)
+        route = session.route(call)
+        self._publish(traced, session)
+        waits = route.is_timed and session.is_asynchronous
+        if waits:
+            tf.test.experimental.sync_devices()
+        start = time.perf_counter()
+        result = _take(route, traced.trace, call.inputs)
+        if waits:
+            tf.test.experimental.sync_devices()
+        seconds = time.perf_counter() - start
+        if type(result) is not list:
+            return self._follow_up(traced, session, call, route, result, seconds)
+        session.record(call, route, seconds)
+        self._publish(traced, session)
+        return result
+
+    def _follow_up(
+        self,
+        traced: _Traced,
+        session: Session,
+        call: Call,
+        route: Route,
+        signal: Any,
+        seconds: float | None = None,
+    ) -> list[tf.Tensor]:
+        if isinstance(signal, LeftInputs):
+            if not session.try_kept_inputs(call, route.choice) and seconds is not None:
+                session.record(call, route, seconds)
+            outputs = signal.outputs
+        else:
+            assert isinstance(signal, HeldBack)
+            outputs = _take(Route(session.fallback(signal), PLAIN), traced.trace, call.inputs)
+            if isinstance(signal.cause, Exception):
+                session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
+        self._publish(traced, session)
+        return outputs
+
+    def _session(self, traced: _Traced, setting: Setting, call: Call) -> Session | None:
+        if setting.has_a_variable_twice:
+            self.note(Finding("variable-passed-twice"))
+        with self._lock:
+            if setting not in traced.sessions:
+                try:
+                    with tf_internals.unobserved():
+                        target, announce = (
+                            current_target(call.inputs),
+                            self._logs[traced.role].announce,
+                        )
+                        session = Session(traced.trace, target, self.options, self.step, announce)
+                except Exception as error:
+                    self.note(fault_finding(error))
+                    self._traced[traced.trace.function.name] = None
+                    return None
+                traced.sessions = {**traced.sessions, setting: session}
+            return traced.sessions[setting]
+
+    def _admits(self, traced: _Traced) -> bool:
+        with self._lock:
+            if traced not in self._admitted:
+                if len(self._admitted) >= self.options.max_shapes:
+                    self.note(shape_limit(self.options.max_shapes))
+                # A plain sampler's place in its stream cannot move to another plan later.
+                elif traced.trace.has_pinned_streams or self._admission.is_due(
+                    traced, len(self._admitted)
+                ):
+                    self._admitted.add(traced)
+                    if len(self._admitted) > 2 and traced.role is Role.WHOLE:
+                        detail = "The function was traced for a new input."
+                        self.note(Finding("recompiled", detail=detail))
+            return traced in self._admitted
+
+    def _steps_left(self, traced: _Traced) -> float | None:
+        """Of the running job, for this trace: a short last batch has a trace of its own."""
+        calls = self.step.calls_left() if self.options.mode == "auto" else None
+        share = traced.calls / max(self._calls - traced.calls_before, traced.calls)
+        return None if calls is None else calls * share
+
+    def _publish(self, traced: _Traced, session: Session) -> None:
+        """Logs what is new, and lets later steps take the session's routes."""
+        with self._lock:
+            state = session.state
+            if state is not traced.state:
+                try:
+                    report = reports.report_of(
+                        self.step.blank_report(traced.role), state, self.options
+                    )
+                except Exception as error:
+                    session.give_up(error)
+                    state = session.state
+                    report = reports.report_of(
+                        self.step.blank_report(traced.role), state, self.options
+                    )
+                traced.report = report
+                self._enforce_strictness()
+                if state.is_conclusive:
+                    self._log(traced.role, report, state)
+                traced.state = state
+            traced.dispatcher.swap(
+                {key: s.routes.by_signature for key, s in traced.sessions.items()}
+            )
+
+    def _log(self, role: Role, report: FunctionReport, state: SessionState) -> None:
+        self._logs[role].update(report)
+        if report.stages:
+            states = [each.state for each in self._traced.values() if each and each.state]
+            matched = state.matched_outside.union(*(each.matched_outside for each in states))
+            for finding in reports.unmatched_outside(self.options, self.step, matched):
+                self.note(finding)
+
+    def note(self, finding: Finding) -> None:
+        """Records something that concerns the function, and no one trace."""
+        with self._lock:
+            self._notes[finding] = None
+            self._enforce_strictness()
+            blank = self.step.blank_report()
+            self._logs[Role.WHOLE].update(dataclasses.replace(blank, findings=(finding,)))
+
+    def _enforce_strictness(self) -> None:
+        if self.options.mode == "strict" and not (report := Report(self.reports())).is_strict:
+            raise StrictModeError(report)
+
+    def reports(self) -> tuple[FunctionReport, ...]:
+        with self._lock:
+            traces = sorted(filter(None, self._traced.values()), key=lambda each: each.calls)
+            by_role = {
+                role: [t.report for t in traces if t.role is role and t.report] for role in Role
+            }
+            notes = tuple(self._notes)
+        merged = {role: reports.merged(each) for role, each in by_role.items() if each}
+        if notes:
+            own = merged.get(Role.WHOLE, self.step.blank_report())
+            findings = reports.distinct((*own.findings, *notes))
+            merged[Role.WHOLE] = dataclasses.replace(own, findings=findings)
+        return tuple(merged.values())
+
+
+def _take(route: Route, trace: Trace, inputs: list[tf.Tensor]) -> Any:
+    try:
+        return route.call(inputs)
+    except tf.errors.OpError as error:
+        if route.call is trace.function.call:
+            user_errors.note_error_of_plain_step(error, lambda: trace.graph)
+        else:
+            user_errors.note_error_of_plan(error, lambda: trace.graph)
+        raise

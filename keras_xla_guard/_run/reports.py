@@ -1,0 +1,56 @@
+"""The report of a guarded function, as a pure function of its sessions' states."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._diagnose.requests import name_of
+from keras_xla_guard._options import Options
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
+from keras_xla_guard._run.describe import describe
+from keras_xla_guard._run.state import SessionState
+from keras_xla_guard._run.step import Step
+
+
+def report_of(blank: FunctionReport, state: SessionState, options: Options) -> FunctionReport:
+    report = blank
+    if state.executable is not None:
+        was_compared = options.verify and all(each.id != "not-verified" for each in state.findings)
+        report = describe(blank, state.executable, state.history, was_compared)
+    findings = (*filter(None, [state.standing]), *report.findings, *state.findings)
+    return dataclasses.replace(
+        report, findings=findings, startup_seconds=state.startup_seconds, timings=state.timings
+    )
+
+
+def merged(reports: Sequence[FunctionReport]) -> FunctionReport:
+    """Those of a function's traces. The last, of the one that runs most, gives the figures."""
+    # A trace for a rare shape, which was never worth compiling, does not speak for all.
+    tried = [report for report in reports if report.stages or report.timings] or reports
+    findings = [finding for report in reversed(tried) for finding in report.findings]
+    findings += [each for report in reports for each in report.findings if each.kind.is_warning]
+    seconds = sum(report.startup_seconds for report in reports)
+    return dataclasses.replace(tried[-1], findings=distinct(findings), startup_seconds=seconds)
+
+
+def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The first of each, where those that only give a standing count as the same."""
+    first: dict[object, Finding] = {}
+    for finding in findings:
+        first.setdefault(finding.id if finding.id in _STANDINGS else finding, finding)
+    return tuple(first.values())
+
+
+_STANDINGS = frozenset({"plan-chosen", "still-timing", "too-short", "recompiled"})
+
+
+def unmatched_outside(options: Options, step: Step, matched: Collection[str]) -> list[Finding]:
+    """A finding for the entries of `outside` that name nothing, if there are any."""
+    names = [name for name in map(name_of, options.outside) if name not in matched]
+    if not step.has_gradients:
+        names = [n for n in names if n not in step.layer_names and tf_internals.op_def(n) is None]
+    detail = f"Not found: {', '.join(map(repr, names))}."
+    return [Finding("outside-unmatched", detail=detail)] if names else []

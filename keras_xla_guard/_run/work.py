@@ -1,0 +1,47 @@
+"""The slow pieces of a session's work. Each takes values and returns one, on any thread."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from keras_xla_guard._build.executable import Executable, compile_step
+from keras_xla_guard._choose import candidates
+from keras_xla_guard._choose.autotuner import Search
+from keras_xla_guard._choose.choice import Choice
+from keras_xla_guard._choose.memory import Entry
+from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._options import Options
+from keras_xla_guard._run.trace import Planning, Trace
+from keras_xla_guard._trial.snapshot import Snapshot
+from keras_xla_guard._trial.varying import foreseeably_varying
+from keras_xla_guard._trial.verify import Request, Verdict, verify_and_mend
+
+
+def plan(trace: Trace, target: Target, options: Options) -> tuple[Planning, Search]:
+    planning = trace.plan_for(target, options)
+    if trace.has_pinned_streams:
+        # Once a step has run, the plan cannot change, so sizes that will vary are split off now.
+        policy = dataclasses.replace(
+            planning.policy, varying=foreseeably_varying(planning.prepared)
+        )
+        planning = dataclasses.replace(planning, policy=policy)
+    return planning, candidates.new_search(planning.prepared)
+
+
+def build(planning: Planning, choice: Choice | None, learned: Entry) -> Executable:
+    """Without a choice, as much goes into XLA as is correct, however little it is."""
+    prepared = planning.prepared
+    policy = learned.applied_to(planning.policy, prepared)
+    if choice is not None:
+        policy = candidates.policy_for(choice, prepared, policy)
+    return compile_step(prepared, policy)
+
+
+def make_ready(
+    executable: Executable, snapshot: Snapshot, request: Request
+) -> tuple[Executable, Verdict]:
+    executable, verdict = verify_and_mend(executable, snapshot, request)
+    if executable.regions:
+        # Built here and not in a step, so that a fault in building it costs only speed.
+        executable.program  # noqa: B018
+    return executable, verdict

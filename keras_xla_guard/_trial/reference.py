@@ -1,0 +1,79 @@
+"""The plain results that XLA's are held to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping
+
+import tensorflow as tf
+
+from keras_xla_guard._build.region import Region
+from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements
+from keras_xla_guard._trial.copies import Copies, new_variable, read
+from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
+
+# Takes the inputs, and whether Grappler is to run.
+PlainCall = Callable[[list[tf.Tensor], bool], list[tf.Tensor]]
+_LACKS_A_KERNEL = re.compile(
+    r"No OpKernel|No registered .* OpKernel|Could not find device for node|only supports?\b"
+    r"|not (yet |currently )?(supported|implemented)|does not support"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """A plain function, of a region or of a whole step."""
+
+    call: PlainCall
+    # These three go by position among the inputs.
+    variable_dtypes: Mapping[int, tf.DType | None]
+    written: Collection[int]
+    constants: Collection[int]
+    precision: Precision
+
+    @classmethod
+    def of(cls, region: Region) -> Reference:
+        precision = Precision.lowest_in(region.graph.walk(), region.plan.colour.device)
+        variables = region.variable_dtypes, region.written
+        return cls(region.run_plain, *variables, region.lowered.constants, precision)
+
+    def copies(self, inputs: list[tf.Tensor]) -> Copies:
+        return Copies(inputs, {index: self.variable_dtypes[index] for index in self.written})
+
+    def digests(self, inputs: list[tf.Tensor]) -> list[Digest]:
+        """Grappler is not worth its time for one run, unless an op has no kernel as it stands."""
+        with contextlib.suppress(tf.errors.OpError):
+            copies = self.copies(inputs)
+            return copies.digests(self.call(copies.inputs, False))
+        copies = self.copies(inputs)
+        return copies.digests(self.call(copies.inputs, True))
+
+    def suspects(
+        self, inputs: list[tf.Tensor], expected: list[Digest], actual: list[Digest]
+    ) -> list[int]:
+        """The places at which `actual` is further off than a rounding of the inputs explains."""
+
+        def run_jittered(run: int) -> list[Digest]:
+            jitter, moved = Jitter(self.precision, run), []
+            for index, tensor in enumerate(inputs):
+                dtype = self.variable_dtypes.get(index)
+                if dtype is not None:
+                    tensor = new_variable(jitter(read(tensor, dtype)), tensor.device)
+                elif index not in self.constants:
+                    tensor = jitter(tensor)
+                moved.append(tensor)
+            return self.digests(moved)
+
+        return disagreements(expected, actual, self.precision, run_jittered)
+
+
+def why_only_xla_may_run(error: BaseException) -> str:
+    """For an error of plain TensorFlow's that is no mistake of the user's. Otherwise ""."""
+    if isinstance(error, OUT_OF_MEMORY_ERRORS):
+        return "The plain graph does not fit in memory."
+    is_missing = isinstance(error, tf.errors.UnimplementedError) and "determin" not in str(error)
+    if is_missing or _LACKS_A_KERNEL.search(str(error)):
+        return "Plain TensorFlow has no kernel for one of its ops."
+    return ""

@@ -1,0 +1,339 @@
+"""`verify`: may a step rely on an executable, for the shapes of one snapshot?
+
+It changes no variable and keeps no state. What it learns comes back in its verdict.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._build.executable import Executable, compile_step
+from keras_xla_guard._build.gates import Gates
+from keras_xla_guard._build.region import Region, ShapeKey
+from keras_xla_guard._diagnose.target import is_present
+from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._partition.layout import Layout
+from keras_xla_guard._partition.plan import Policy
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.history import UNTRIED, History
+from keras_xla_guard._trial.ladder import retreat
+from keras_xla_guard._trial.lowering import lowering_failure
+from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault, Passed, PlainFails
+from keras_xla_guard._trial.reference import why_only_xla_may_run
+from keras_xla_guard._trial.rehearsal import rehearse
+from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
+from keras_xla_guard._trial.trial import NO_MEMORY_TO_COMPARE, run_trial
+from keras_xla_guard._trial.varying import is_worth_splitting, varying_ops
+from keras_xla_guard._trial.whole_step import PlainStep, WholeStep, can_be_replayed
+
+
+class Depth(enum.Enum):
+    # Only note the shapes, to learn which vary.
+    NOTE = enum.auto()
+    # Have XLA translate each region, which needs no real values and no device.
+    LOWER = enum.auto()
+    COMPILE = enum.auto()
+    COMPARE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    depth: Depth
+    max_shapes: int
+    history: History = dataclasses.field(default_factory=dict)
+    plain_step: PlainStep | None = None
+    # Whether the script runs under XLA when it is not guarded.
+    needs_xla: bool = False
+    # Whether a step with the snapshot's shapes has run plain.
+    has_run_plain: bool = False
+    can_replan: bool = True
+    # How many batches a failure that may be chance must show on.
+    chances: int = 3
+
+
+class Decision(enum.Enum):
+    # Every region may run in XLA.
+    APPROVED = enum.auto()
+    # Compile again, with the verdict's policy.
+    RETRY = enum.auto()
+    NOT_NOW = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    decision: Decision
+    policy: Policy
+    history: History
+    findings: tuple[Finding, ...]
+    # The inputs of each region that was reached, and those among them that are newly approved.
+    examples: Mapping[Region, list[tf.Tensor]]
+    approvals: tuple[tuple[Region, list[tf.Tensor]], ...]
+    # What plain TensorFlow has raised on these inputs, if anything.
+    plain_error: str
+
+
+def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
+    verification = _Verification(executable, snapshot, request)
+    try:
+        verification.run()
+    except _Replan as replan:
+        return verification.verdict(replan.policy)
+    return verification.verdict(None)
+
+
+def verify_and_mend(
+    executable: Executable, snapshot: Snapshot, request: Request
+) -> tuple[Executable, Verdict]:
+    """Climbs the ladder until no trial asks for another plan."""
+    verdict = verify(executable, snapshot, request)
+    while verdict.decision is Decision.RETRY:
+        executable = compile_step(executable.prepared, verdict.policy, executable)
+        latest = verify(executable, snapshot, dataclasses.replace(request, history=verdict.history))
+        verdict = dataclasses.replace(
+            latest,
+            findings=verdict.findings + latest.findings,
+            approvals=verdict.approvals + latest.approvals,
+            examples={**verdict.examples, **latest.examples},
+        )
+    return executable, verdict
+
+
+class _Replan(Exception):
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+
+class _Verification:
+    def __init__(self, executable: Executable, snapshot: Snapshot, request: Request) -> None:
+        self._executable, self._snapshot, self._request = executable, snapshot, request
+        self._prepared, self._depth = executable.prepared, request.depth
+        self._history = {r: request.history.get(r, UNTRIED) for r in executable.regions.values()}
+        self._arguments = dict(
+            zip(map(Value, self._prepared.graph.args), snapshot.inputs, strict=True)
+        )
+        self._findings: list[Finding] = []
+        self._examples: dict[Region, list[tf.Tensor]] = {}
+        self._approvals: list[tuple[Region, list[tf.Tensor]]] = []
+        # Regions that have compiled, and wait for the comparison of the whole step.
+        self._compiled: dict[Region, list[tf.Tensor]] | None = None
+        self._plain_error = ""
+        # XLA goes unverified only where the step may have no other way to run.
+        self._plain_can_run = request.has_run_plain
+
+    def verdict(self, policy: Policy | None) -> Verdict:
+        decision = Decision.APPROVED if self._is_ready_but_for({}) else Decision.NOT_NOW
+        return Verdict(
+            decision if policy is None else Decision.RETRY,
+            policy or self._executable.policy,
+            self._history,
+            tuple(self._findings),
+            self._examples,
+            tuple(self._approvals),
+            self._plain_error,
+        )
+
+    def run(self) -> None:
+        if self._snapshot.region_inputs:
+            self._try_kept(self._snapshot.region_inputs)
+            return
+        whole = self._run_plain_step()
+        if self._plain_error:
+            self._depth = Depth.NOTE
+        self._plain_can_run |= whole is not None
+        if whole is None:
+            self._rehearse(self._arguments)
+        elif self._executable.layout is Layout.GATED:
+            self._try_behind_gates(whole)
+        else:
+            self._try_as_one(whole)
+
+    def _run_plain_step(self) -> WholeStep | None:
+        plain, is_here = self._request.plain_step, is_present(self._prepared.target.default_device)
+        if plain is None or self._depth is not Depth.COMPARE or not self._history or not is_here:
+            return None
+        if not can_be_replayed(self._prepared.graph):
+            return None
+        try:
+            return WholeStep(self._prepared, plain, self._snapshot.inputs)
+        except (tf.errors.OpError, MemoryError) as error:
+            # Single regions may still fit, or have all their kernels.
+            self._plain_error = "" if why_only_xla_may_run(error) else str(error)
+            return None
+
+    def _try_as_one(self, whole: WholeStep) -> None:
+        compiled = self._compiled = {}
+        self._rehearse(self._arguments)
+        self._compiled = None
+        if not compiled:
+            return
+        if self._is_ready_but_for(compiled) and self._agrees(whole, None):
+            for region, inputs in compiled.items():
+                self._approve(region, inputs)
+            return
+        self._rehearse(self._arguments)
+        if self._is_ready_but_for({}):
+            whole.check_import()
+
+    def _try_behind_gates(self, whole: WholeStep) -> None:
+        """Gates that have approved nothing run every region plain, and keep its inputs."""
+        gates = Gates(self._prepared.target.host)
+        if not self._agrees(whole, gates):
+            whole.check_import()
+        self._try_kept(gates.take_misses(self._history))
+
+    def _agrees(self, whole: WholeStep, gates: Gates | None) -> bool:
+        """Any other error is the guard's own, since the plain step has run."""
+        try:
+            return whole.agrees_with(self._executable, gates)
+        except OUT_OF_MEMORY_ERRORS:
+            return False
+
+    def _is_ready_but_for(self, compiled: Mapping[Region, Any]) -> bool:
+        return all(
+            region in compiled
+            or (region in self._examples and region.key(self._examples[region]) in history.approved)
+            for region, history in self._history.items()
+        )
+
+    def _try_kept(self, kept: RegionInputs) -> None:
+        knowledge = self._prepared.knowledge
+        gathered = [(r, gather(r, {**self._arguments, **values}, knowledge)) for r, values in kept]
+        if all(region in self._history for region, _ in gathered):
+            for region, inputs in gathered:
+                self._visit(region, inputs, False)
+            return
+        # The plan has changed since. Its regions take some of the same values, or what follows.
+        known = dict(self._arguments)
+        for region, inputs in gathered:
+            known.update(zip(region.inputs, inputs, strict=True))
+        self._rehearse(known)
+
+    def _rehearse(self, known: dict[Value, tf.Tensor]) -> None:
+        rehearse(self._executable.plan, self._executable.regions, known, self._visit)
+
+    def _visit(
+        self, region: Region, inputs: list[tf.Tensor], wants_outputs: bool
+    ) -> list[tf.Tensor] | None:
+        self._examples[region], key = inputs, region.key(inputs)
+        outputs = None if self._history[region].is_decided(key) else self._try(region, key, inputs)
+        if outputs is not None or not wants_outputs:
+            return outputs
+        copies = Copies.for_region(region, inputs)
+        try:
+            if key in self._history[region].approved:
+                outputs, flag = region.run_compiled(copies.inputs)
+                return None if flag else outputs
+            is_only_looking = self._depth is Depth.NOTE or not is_present(region.plan.colour.device)
+            return region.plain(copies.inputs) if is_only_looking else None
+        except (tf.errors.OpError, MemoryError):
+            return None
+
+    def _try(
+        self, region: Region, key: ShapeKey, inputs: list[tf.Tensor]
+    ) -> list[tf.Tensor] | None:
+        has_an_empty_input = region.has_an_empty_input(inputs)
+        self._split_off_what_varies(region, key, inputs, is_urgent=has_an_empty_input)
+        if has_an_empty_input:
+            self._refuse(region, key, Finding("shape-plain"))
+        elif len(self._history[region].approved) >= self._request.max_shapes:
+            self._close(region, shape_limit(self._request.max_shapes))
+        elif self._depth is Depth.NOTE:
+            pass
+        elif self._depth is Depth.LOWER or not is_present(region.plan.colour.device):
+            if (failure := lowering_failure(region, inputs)) is not None:
+                self._fail(region, key, failure)
+        else:
+            return self._run_trial(region, key, inputs)
+        return None
+
+    def _run_trial(
+        self, region: Region, key: ShapeKey, inputs: list[tf.Tensor]
+    ) -> list[tf.Tensor] | None:
+        compares = self._depth is Depth.COMPARE and self._compiled is None
+        outcome = run_trial(self._executable, region, inputs, compares, self._request.needs_xla)
+        if isinstance(outcome, Passed) and outcome.unverified_because and self._plain_can_run:
+            outcome = NO_MEMORY_TO_COMPARE
+        if isinstance(outcome, Failed):
+            self._fail(region, key, outcome)
+        elif isinstance(outcome, PlainFails):
+            self._plain_error = outcome.message
+        elif self._compiled is not None:
+            self._compiled[region] = inputs
+        else:
+            if outcome.unverified_because:
+                self._findings.append(Finding("not-verified", detail=outcome.unverified_because))
+            self._approve(region, inputs)
+        return outcome.outputs if isinstance(outcome, Passed) else None
+
+    def _approve(self, region: Region, inputs: list[tf.Tensor]) -> None:
+        approved, key = self._history[region].approved, region.key(inputs)
+        if len(approved) == 2:
+            self._findings.append(Finding("recompiled", detail=_what_changed(key, min(approved))))
+        self._update(region, approved=approved | {key})
+        self._approvals.append((region, inputs))
+
+    def _fail(self, region: Region, key: ShapeKey, failure: Failed) -> None:
+        failures = self._history[region].chance_failures + failure.may_be_chance
+        self._update(region, chance_failures=failures)
+        if failure.may_be_chance and failures < self._request.chances:
+            return
+        executable = self._executable
+        policy = retreat(
+            self._prepared.graph, executable.policy, executable.plan, region.plan, failure
+        )
+        if policy is not None and self._request.can_replan:
+            raise _Replan(policy)
+        if failure.fault is Fault.OUT_OF_MEMORY:
+            self._refuse(region, key, Finding("out-of-memory", detail=failure.detail))
+        else:
+            self._close(region, Finding("region-plain", detail=failure.detail))
+
+    def _split_off_what_varies(
+        self, region: Region, key: ShapeKey, inputs: list[tf.Tensor], is_urgent: bool
+    ) -> None:
+        history, executable = self._history[region], self._executable
+        if history.is_variation_known:
+            return
+        can_vary = bool(region.unsized or region.lowered.constants)
+        if not can_vary or region.plan.colour.is_varying or not self._request.can_replan:
+            self._update(region, is_variation_known=True)
+            return
+        seen = {**dict(history.first_keys), key: self._snapshot.signature}
+        # Two shapes may be a full batch and a short one, unless the steps were alike.
+        are_alike = len(set(seen.values())) == 1 and bool(self._snapshot.signature)
+        if len(seen) < (2 if is_urgent or are_alike else 3):
+            self._update(region, first_keys=tuple(seen.items()))
+            return
+        self._update(region, first_keys=(), is_variation_known=True)
+        varying = varying_ops(region, inputs, list(seen), executable.plan.padded_values)
+        if varying and is_worth_splitting(region, varying, executable.layout is Layout.GATED):
+            policy = executable.policy
+            raise _Replan(dataclasses.replace(policy, varying=policy.varying | varying))
+
+    def _refuse(self, region: Region, key: ShapeKey, finding: Finding) -> None:
+        self._update(region, refused=self._history[region].refused | {key})
+        self._findings.append(finding)
+
+    def _close(self, region: Region, finding: Finding) -> None:
+        self._update(region, is_closed=True)
+        self._findings.append(finding)
+
+    def _update(self, region: Region, **changes: Any) -> None:
+        self._history[region] = dataclasses.replace(self._history[region], **changes)
+
+
+def shape_limit(max_shapes: int) -> Finding:
+    return Finding("shape-limit", detail=f"max_shapes is {max_shapes}.")
+
+
+def _what_changed(key: ShapeKey, earlier: ShapeKey) -> str:
+    for new, old in zip(key.shapes, earlier.shapes, strict=True):
+        if new != old:
+            return f"An input came with the shape {list(old)}, and then with {list(new)}."
+    return "A size that comes from the data took a new value."

@@ -1,0 +1,92 @@
+"""Holds a whole plan to the user's own function, which also checks the guard's reading of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import tensorflow as tf
+
+from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._build.gates import Gates
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._graph import effects, op_types
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
+from keras_xla_guard._graph.ir import Graph, Value, written_handles
+from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._rewrite.prepare import Prepared
+from keras_xla_guard._trial.comparison import Digest, Precision
+from keras_xla_guard._trial.reference import Reference
+
+
+class MisreadStep(Exception):
+    """The imported graph does not compute what the user's function does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainStep:
+    """A registered function that takes the prepared graph's arguments."""
+
+    name: str
+    # Whether steps have run on it, so that Grappler's form of it costs nothing more.
+    has_run: bool
+
+
+def can_be_replayed(graph: Graph) -> bool:
+    """Whether a run on copies of its variables changes nothing, and gives the same numbers."""
+    leaves = [node for node in graph.walk() if not node.bodies]
+    if any("seed2" in node.attrs or tf.resource in node.dtypes for node in leaves):
+        return False
+    if any(node.op in ("If", "Case") and tf.resource in node.dtypes for node in graph.walk()):
+        return False
+    return all(effects.is_harmless(node) or op_types.writes_a_variable(node.op) for node in leaves)
+
+
+class WholeStep:
+    def __init__(self, prepared: Prepared, plain: PlainStep, inputs: list[tf.Tensor]) -> None:
+        """Runs the plain step, and raises what that raises."""
+        graph = prepared.graph
+        self._prepared, self._inputs = prepared, inputs
+        self._caller = functools.partial(
+            tf_internals.function_caller, plain.name, len(graph.results)
+        )
+        dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
+        self._reference = Reference(
+            lambda inputs, optimized: self._caller(optimized or plain.has_run)(inputs),
+            dtypes,
+            [index for index in dtypes if Value(graph.args[index]) in written and dtypes[index]],
+            constants=(),
+            precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
+        )
+        self._expected = self._reference.digests(inputs)
+
+    def agrees_with(self, executable: Executable, gates: Gates | None) -> bool:
+        """Runs the program that real steps will run. `gates` get what its regions leave behind."""
+        program, tables = executable.program, gates.handles if gates else []
+        statuses = []
+
+        def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+            *outputs, status = program.call(inputs + tables)
+            statuses.append(int(status))
+            return outputs
+
+        actual = self._digests(run)
+        if statuses[0] and not program.takes_tables:
+            return False
+        return not self._reference.suspects(self._inputs, self._expected, actual)
+
+    def check_import(self) -> None:
+        """Without Grappler, the imported graph runs the same kernels as the user's function."""
+        imported = Function(define(self._prepared.graph, "plain"), optimized=False)
+        try:
+            expected = self._digests(self._caller(False))
+        except tf.errors.OpError:
+            return  # One of its ops has no kernel until Grappler has rewritten it.
+        if self._reference.suspects(self._inputs, expected, self._digests(imported)):
+            raise MisreadStep("the guard's copy of the step gives other results than the step")
+
+    def _digests(self, call: FlatCall) -> list[Digest]:
+        copies = self._reference.copies(self._inputs)
+        return copies.digests(call(copies.inputs))
