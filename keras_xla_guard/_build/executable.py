@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from keras_xla_guard._build.program import Program, build_program
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose.target import device_type
-from keras_xla_guard._graph.ir import Graph
+from keras_xla_guard._graph.ir import Graph, ancestors
 from keras_xla_guard._partition.layout import Layout, layout_of
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
-from keras_xla_guard._rewrite.context import Requirements
+from keras_xla_guard._rewrite.context import FiniteCheck, Requirements
 from keras_xla_guard._rewrite.prepare import Prepared
 
 
@@ -54,7 +54,8 @@ def compile_step(
         regions: dict[RegionPlan, Region] = {}
         takes_flag = False
         for wanted in plan.regions:
-            requirements = _requirements(wanted, plan, takes_flag)
+            finite = _finite_check(wanted, prepared, plan, policy, layout)
+            requirements = _requirements(wanted, plan, takes_flag, finite)
             content = _content(wanted, requirements)
             try:
                 region = built[content] = built.get(content) or Region(wanted, requirements)
@@ -68,13 +69,36 @@ def compile_step(
             return Executable(prepared, policy, plan, layout, regions)
 
 
-def _requirements(region: RegionPlan, plan: Plan, takes_flag: bool) -> Requirements:
+def _requirements(
+    region: RegionPlan, plan: Plan, takes_flag: bool, finite: FiniteCheck | None
+) -> Requirements:
     return Requirements(
         device_type(region.colour.device),
         padded=plan.padded.intersection(region.walk()),
         unrewritten=frozenset(region.nodes if region.colour.is_relaxed else ()),
         takes_flag=takes_flag,
+        finite=finite,
     )
+
+
+def _finite_check(
+    region: RegionPlan, prepared: Prepared, plan: Plan, policy: Policy, layout: Layout
+) -> FiniteCheck | None:
+    if not policy.checks_finite:
+        return None
+    own = set(region.walk()) if policy.infinities else set()
+    infinities = frozenset(each for each in policy.infinities if each[0] in own)
+    if layout is not Layout.ATOMIC:
+        return FiniteCheck(tuple(range(len(region.outputs))), True, infinities)
+    # The whole step can run again, so only what ends in its results needs a check here.
+    ends = set(
+        ancestors(
+            prepared.graph.results,
+            lambda value: value.node.inputs if value.node in plan.outside else (),
+        )
+    )
+    results = tuple(place for place, value in enumerate(region.outputs) if value in ends)
+    return FiniteCheck(results, region is plan.regions[0], infinities)
 
 
 def _content(region: RegionPlan, requirements: Requirements) -> Hashable:

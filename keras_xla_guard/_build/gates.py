@@ -1,12 +1,15 @@
 """Lets a step choose, without Python, between a region's XLA form and its plain one.
 
 A gate looks its region's input shapes up in a table of those that have passed a trial. For others
-it runs the plain form, and leaves the inputs behind for a trial after the step.
+it runs the plain form, and keeps the inputs for a trial after the step. A region whose flag is down
+has its inputs kept in the same way.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,12 +17,30 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose.kernels import has_plain_kernel
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function
-from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._graph.handles import new_variable
+from keras_xla_guard._graph.ir import Graph, Node, Value, argument
+from keras_xla_guard._rewrite.checks import FLAG_DTYPE
 
-# How many different inputs of one region a step can leave behind, as in a loop.
+# How many different inputs of one region a step can keep, as in a loop.
 _SLOTS = 8
+
+
+class Mark(enum.IntEnum):
+    """What a gate does for a key. A positive mark runs XLA, and an even one keeps the inputs."""
+
+    SUSPENDED = -1
+    UNKNOWN = 0
+    APPROVED = 1
+    SAMPLED = 2
+
+
+class Kept(NamedTuple):
+    region: Region
+    # Its inputs. Variables are among them only if its flag was down, as copies from that moment.
+    values: dict[Value, tf.Tensor]
+    flag: int
 
 
 class Gates:
@@ -29,49 +50,100 @@ class Gates:
         self.host = host
         with tf.device(host):
             new_table = tf.raw_ops.AnonymousMutableHashTable
-            # Holds the fingerprints that have passed, and the serials of closed regions.
-            self._verdicts = new_table(key_dtype=tf.int64, value_dtype=tf.int64)
-            self._misses = new_table(key_dtype=tf.int64, value_dtype=tf.variant)
-        self.handles = [self._verdicts, self._misses]
+            # Holds the mark of each fingerprint, and the serials of closed regions.
+            self._marks = new_table(key_dtype=tf.int64, value_dtype=tf.int64)
+            self._kept = new_table(key_dtype=tf.int64, value_dtype=tf.variant)
+        self.handles = [self._marks, self._kept]
+        # The serial of the region behind each approved fingerprint.
+        self._approved: dict[int, int] = {}
 
     def approve(self, region: Region, inputs: list[tf.Tensor]) -> None:
         graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
         values = [Value(arg) for arg in graph.args]
         graph.results = [fingerprint(Builder(graph.nodes), self.host, region, values)]
-        self._mark(Function(define(graph, "key"), optimized=False)(inputs)[0])
+        key = int(Function(define(graph, "key"), optimized=False)(inputs)[0])
+        self._approved[key] = region.serial
+        self._set([key], Mark.APPROVED)
 
-    def close(self, region: Region) -> None:
-        """No more of its inputs are wanted for trials."""
-        self._mark(region.serial)
+    def mark_approved_keys(self, mark: Mark) -> None:
+        self._set(list(self._approved), mark)
 
-    def _mark(self, key: tf.Tensor | int) -> None:
+    def close(self, region: Region, revoke: bool = False) -> None:
+        """No more of its inputs are wanted for trials. With `revoke`, it leaves XLA for good."""
+        self._set([region.serial], Mark.APPROVED)
+        revoked = [
+            key for key, serial in self._approved.items() if revoke and serial == region.serial
+        ]
+        self._set(revoked, Mark.SUSPENDED)
+        self._approved = {
+            key: serial for key, serial in self._approved.items() if key not in revoked
+        }
+
+    def _set(self, keys: list[int], mark: Mark) -> None:
         with tf.device(self.host):
-            keys = tf.reshape(tf.cast(key, tf.int64), [1])
+            marks = tf.constant([int(mark)] * len(keys), tf.int64)
             tf.raw_ops.LookupTableInsertV2(
-                table_handle=self._verdicts, keys=keys, values=tf.ones_like(keys)
+                table_handle=self._marks, keys=tf.constant(keys, tf.int64), values=marks
             )
 
-    def take_misses(self, known: Iterable[Region]) -> list[tuple[Region, dict[Value, tf.Tensor]]]:
-        """The inputs left behind, without the variables among them."""
+    def take_kept(self, known: Iterable[Region]) -> list[Kept]:
         regions = {region.serial: region for region in known}
         with tf.device(self.host):
-            keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=self._misses, Tkeys=tf.int64, Tvalues=tf.variant
+            slots, bundles = tf.raw_ops.LookupTableExportV2(
+                table_handle=self._kept, Tkeys=tf.int64, Tvalues=tf.variant
             )
-            tf.raw_ops.LookupTableRemoveV2(table_handle=self._misses, keys=keys)
-            misses = []
-            for key, place in sorted((key, place) for place, key in enumerate(keys.numpy())):
-                region = regions.get(key // _SLOTS)
-                if region is not None:
-                    kept = [value for value in region.inputs if value.dtype != tf.resource]
-                    dtypes = [tf.int64] + [value.dtype for value in kept]
-                    tensors = tf.raw_ops.OptionalGetValue(
-                        optional=values[place],
-                        output_types=dtypes,
-                        output_shapes=[None] * len(dtypes),
-                    )
-                    misses.append((region, dict(zip(kept, tensors[1:], strict=True))))
-        return misses
+            tf.raw_ops.LookupTableRemoveV2(table_handle=self._kept, keys=slots)
+            kept = []
+            for slot, place in sorted(
+                (abs(slot), place) for place, slot in enumerate(slots.numpy())
+            ):
+                if slot // _SLOTS in regions:
+                    kept.append(_unpack(regions[slot // _SLOTS], bundles[place], slots[place] < 0))
+        return kept
+
+
+def _bundled(region: Region, with_variables: bool) -> dict[int, tf.DType]:
+    """The positions of the inputs that are kept, each with the type in which it is."""
+    dtypes = {i: v.dtype for i, v in enumerate(region.inputs) if i not in region.variable_dtypes}
+    return {**dtypes, **(region.copyable_variables if with_variables else {})}
+
+
+def _unpack(region: Region, bundle: tf.Tensor, has_flag: bool) -> Kept:
+    bundled = _bundled(region, has_flag)
+    dtypes = [tf.int64, *bundled.values()]
+    first, *tensors = tf.raw_ops.OptionalGetValue(
+        optional=bundle, output_types=dtypes, output_shapes=[None] * len(dtypes)
+    )
+    device = region.plan.colour.device
+    values = {
+        region.inputs[index]: new_variable(tensor, device)
+        if index in region.variable_dtypes
+        else tensor
+        for index, tensor in zip(bundled, tensors, strict=True)
+    }
+    return Kept(region, values, int(first) if has_flag else 0)
+
+
+def flag_keeper(region: Region, host: str) -> Function:
+    """Takes the region's inputs, its flag and the table, and keeps them under a negative slot.
+
+    It is a function of its own so that its many ops cost nothing in a step that does not call it.
+    """
+    graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
+    on_device, on_host = (Builder(graph.nodes, device=d) for d in (region.plan.colour.device, host))
+    values = []
+    for index, dtype in _bundled(region, True).items():
+        value, is_variable = Value(graph.args[index]), index in region.variable_dtypes
+        values.append(
+            on_device.value("ReadVariableOp", value, dtype=dtype) if is_variable else value
+        )
+    graph.args += [argument(FLAG_DTYPE, ()), argument(tf.resource)]
+    flag, table = map(Value, graph.args[-2:])
+    bundle = on_host.value("OptionalFromValue", [flag, *values])
+    on_host.node(
+        "LookupTableInsertV2", table, on_host.constant(-region.serial * _SLOTS, tf.int64), bundle
+    )
+    return Function(define(graph, "keep", Form.CALLED))
 
 
 def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]) -> Value:
@@ -129,16 +201,24 @@ def add_gate(
     builder: Builder, host: str, tables: list[Value], region: Region, inputs: list[Value]
 ) -> tuple[Node, Node, Node]:
     """Returns a node that is alive if XLA may run, one if not, and one that ends the gate."""
-    on_host, (verdicts, misses) = Builder(builder.nodes, device=host), tables
-    key, absent = fingerprint(builder, host, region, inputs), on_host.constant(0, tf.int64)
+    on_host, (marks, table) = Builder(builder.nodes, device=host), tables
+    key, unknown = fingerprint(builder, host, region, inputs), on_host.constant(0, tf.int64)
 
-    def is_marked(key: Value, after: list[Node]) -> Value:
-        mark = on_host.value("LookupTableFindV2", verdicts, key, absent, after=after)
+    def mark_of(key: Value, after: list[Node]) -> Value:
+        mark = on_host.value("LookupTableFindV2", marks, key, unknown, after=after)
         on_host.constant(True, after=[mark.node])
-        return on_host.value("Cast", mark, DstT=tf.bool)
+        return mark
 
-    approved, unknown = fork(on_host, is_marked(key, []))
-    closed, wanted = fork(on_host, is_marked(on_host.constant(region.serial, tf.int64), [unknown]))
+    def is_odd(mark: Value) -> Value:
+        remainder = on_host.value("FloorMod", mark, on_host.constant(2, tf.int64))
+        return on_host.value("Cast", remainder, DstT=tf.bool)
+
+    mark = mark_of(key, [])
+    approved, refused = fork(on_host, on_host.value("Greater", mark, unknown))
+    settled, unsettled = fork(on_host, is_odd(mark))
+    closed, wanted = fork(
+        on_host, is_odd(mark_of(on_host.constant(region.serial, tf.int64), [unsettled]))
+    )
     kept = [value for value in inputs if value.dtype != tf.resource]
     if builder.device != host:
         # An edge between devices copies its tensor in every step, unless its source is dead.
@@ -146,5 +226,5 @@ def add_gate(
     bundle = on_host.value("OptionalFromValue", [key, *kept], after=[wanted])
     slot = on_host.value("FloorMod", key, on_host.constant(_SLOTS, tf.int64), after=[wanted])
     slot = on_host.value("AddV2", slot, on_host.constant(region.serial * _SLOTS, tf.int64))
-    left_behind = on_host.node("LookupTableInsertV2", misses, slot, bundle)
-    return approved, unknown, join(on_host, [approved, closed, left_behind])
+    left_behind = on_host.node("LookupTableInsertV2", table, slot, bundle)
+    return approved, refused, join(on_host, [settled, closed, left_behind])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from keras_xla_guard._build.gates import add_gate, fork, join, runnable
+from keras_xla_guard._build.gates import add_gate, flag_keeper, fork, join, runnable
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._graph.builder import Builder
@@ -95,7 +95,8 @@ class _Assembler:
 
     @property
     def takes_tables(self) -> bool:
-        return self.layout is Layout.GATED
+        can_fail = any(region.lowered.can_fail_in_a_step for region in self.regions.values())
+        return self.layout is Layout.GATED or (self.layout is Layout.DIRECT and can_fail)
 
     def assemble(self, graph: Graph) -> Graph:
         built = Graph([arg.copy([], []) for arg in graph.args], [], [])
@@ -196,7 +197,12 @@ class _Assembler:
             on_host.constant(True, after=[call])
             outputs = [builder.value("Identity", value, after=[done]) for value in outputs]
             outputs = [runnable(value, self.host) for value in outputs]
-            for_plain.append(failed)
+            keeper = flag_keeper(region, self.host)
+            self.calls.append(keeper)
+            kept = keeper.definition.call_node(
+                builder, [*inputs, call.outputs[-1], tables[1]], [failed]
+            )
+            for_plain.append(on_host.constant(True, after=[kept]).node)
         if for_plain:
             self.calls.append(region.plain)
             start = on_host.node("Merge", [Value(node) for node in for_plain])
@@ -205,4 +211,5 @@ class _Assembler:
             pairs = zip(outputs, plain.outputs, strict=True)
             outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
             done = join(on_host, [done, plain])
+            ends += [done] * region.lowered.can_fail_in_a_step
         return outputs, done

@@ -18,11 +18,12 @@ from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function, launcher
 from keras_xla_guard._graph.ir import Node, Value, written_handles
-from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._graph.variables import large_tables, variable_dtypes
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.checks import FLAG_DTYPE
 from keras_xla_guard._rewrite.context import Requirements
+from keras_xla_guard._rewrite.loop_bounds import cut_loops_short
 from keras_xla_guard._rewrite.lower import lower
 
 _serials = itertools.count(1)
@@ -46,6 +47,8 @@ class Region:
         self.plan, self.requirements, self.serial = plan, requirements, next(_serials)
         cutting = cut_out(plan.nodes, plan.outputs)
         self.graph, self.inputs = cutting.graph, cutting.inputs
+        if requirements.most_iterations is not None:
+            cut_loops_short(self.graph, requirements.most_iterations)
         self.lowered = lower(self.graph, requirements)
         setting = f"{tf_internals.compiler_setting()} {plan.colour.is_relaxed}"
         self.definition = define(self.lowered.graph, "region", Form.COMPILED, setting)
@@ -58,6 +61,16 @@ class Region:
             for index, value in enumerate(self.inputs)
             if index not in self.variable_dtypes and not value.shape.is_fully_defined()
         ]
+
+    @functools.cached_property
+    def copyable_variables(self) -> dict[int, tf.DType]:
+        """Those of which a snapshot can afford a copy."""
+        tables = large_tables(self.graph)
+        return {
+            index: dtype
+            for index, dtype in self.variable_dtypes.items()
+            if dtype is not None and Value(self.graph.args[index]) not in tables
+        }
 
     @functools.cached_property
     def xla(self) -> Function:
@@ -85,6 +98,12 @@ class Region:
             self.requirements.device_type, padded, self.requirements.unrewritten
         )
         return Region(plan, requirements)
+
+    def shortened(self, most_iterations: int) -> Region:
+        requirements = dataclasses.replace(
+            self.requirements, finite=None, most_iterations=most_iterations
+        )
+        return Region(self.plan, requirements)
 
     def key(self, inputs: list[tf.Tensor]) -> ShapeKey:
         return ShapeKey(

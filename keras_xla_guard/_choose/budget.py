@@ -6,6 +6,7 @@ from keras_xla_guard._choose.usage import Usage
 
 # A first estimate of a compilation with its trial, until one has been measured.
 _SECONDS_PER_PLAN, _SECONDS_PER_OP = 0.3, 0.004
+_SET_UP_SECONDS_PER_OP = 0.0005
 # The share of a job's time that may go into the first plan, and into all of them together.
 _FIRST_SHARE, _TOTAL_SHARE = 0.4, 0.2
 STEPS_TO_MEASURE = 3
@@ -15,6 +16,11 @@ STEPS_OF_A_LONG_LOOP = 8
 
 def estimated_cost(ops: int) -> float:
     return _SECONDS_PER_PLAN + _SECONDS_PER_OP * ops
+
+
+def set_up_seconds(ops: int) -> float:
+    """About what TensorFlow takes to instantiate a plain function, in its first call."""
+    return 0.01 + _SET_UP_SECONDS_PER_OP * ops
 
 
 def allows(cost: float, spent: float | None, usage: Usage, steps_left: float | None) -> bool:

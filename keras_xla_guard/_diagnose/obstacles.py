@@ -12,6 +12,7 @@ from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
 from keras_xla_guard._graph.ir import BRANCHES, Graph, Node
 from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._report.findings import Finding, Reproducible
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Obstacle:
     detail: str = ""
     # Whether a rewrite may lift it.
     is_repairable: bool = False
+    # What a trial has kept for a reproducer.
+    evidence: Reproducible | None = dataclasses.field(default=None, compare=False)
 
 
 class Unreported(enum.Enum):
@@ -41,6 +44,13 @@ Exclusion = Obstacle | Unreported
 
 def finding_of(exclusion: Exclusion | None) -> str | None:
     return exclusion.id if isinstance(exclusion, Obstacle) else None
+
+
+def finding_at(
+    finding: str, node: Node, detail: str = "", evidence: Reproducible | None = None
+) -> Finding:
+    op = getattr(node.origin.op, "type", node.op).removeprefix("Stateless" * bool(node.bodies))
+    return Finding(finding, op, node.origin.layer, node.origin.source(), detail, evidence=evidence)
 
 
 def diagnose(

@@ -27,7 +27,8 @@ class Builder:
         if owner is not None:
             node.name = f"{owner.name}/{node.op}"
             node.origin, node.copied_from, node.device = owner.origin, owner.source, owner.device
-            node.id, node.rule = owner.id, self.rule or owner.rule
+            node.id, node.rule = owner.id, owner.rule
+        node.rule = self.rule or node.rule
         if self.device is not None:
             node.device = self.device
         self.nodes.append(node)

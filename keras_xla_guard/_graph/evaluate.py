@@ -47,10 +47,11 @@ def interpret(
     graph: Graph,
     inputs: list[tf.Tensor],
     run: Callable[[Node, list[tf.Tensor]], list[tf.Tensor]] = run_node,
-) -> None:
+) -> list[tf.Tensor]:
     """Run `graph` one node at a time, dropping each value after its last use."""
     values = {Value(arg): tensor for arg, tensor in zip(graph.args, inputs, strict=True)}
-    last_user = {value: node for node in graph.nodes for value in node.inputs}
+    last_user: dict[Value, object] = {value: node for node in graph.nodes for value in node.inputs}
+    last_user.update(dict.fromkeys(graph.results, graph))
     for node in graph.nodes:
         if node.op != "NoOp":
             outputs = run(node, [values[value] for value in node.inputs])
@@ -58,6 +59,7 @@ def interpret(
         for value in node.inputs + node.outputs:
             if last_user.get(value, node) is node:
                 values.pop(value, None)
+    return [values[value] for value in graph.results]
 
 
 def byte_size(tensor: tf.Tensor) -> int:

@@ -7,6 +7,9 @@ import tensorflow as tf
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value
 
+_LARGE_TABLE = 1 << 20
+_BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "VariableShape")
+
 
 def variable_dtypes(graph: Graph) -> dict[int, tf.DType | None]:
     """For each resource among the arguments, by position. None if no op needs its contents."""
@@ -33,3 +36,29 @@ def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
                     if dtype is not None:
                         return dtype
     return None
+
+
+def large_tables(graph: Graph) -> set[Value]:
+    """The large variables of which `graph` only gathers and scatters rows.
+
+    Such a step costs far less than one copy of the variable.
+    """
+    users = graph.users()
+    handles = (Value(arg) for arg in graph.args if arg.dtypes == [tf.resource])
+    return {
+        handle
+        for handle in handles
+        if (handle.shape.num_elements() or 0) >= _LARGE_TABLE and _is_used_by_rows(handle, users)
+    }
+
+
+def _is_used_by_rows(handle: Value, users: dict[Value, list[Node]]) -> bool:
+    for node in users.get(handle, ()):
+        if not node.bodies and not node.op.startswith(_BY_ROWS):
+            return False
+        for body in node.bodies:
+            pairs = zip(body.args, node.operands, strict=True)
+            inner = [Value(arg) for arg, operand in pairs if operand == handle]
+            if not all(_is_used_by_rows(each, body.users()) for each in inner):
+                return False
+    return True

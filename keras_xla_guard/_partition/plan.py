@@ -25,6 +25,10 @@ class Policy:
     least_work: int = 1
     # Where the step is cut into parts: for some of its ops, how many parts follow theirs.
     later_parts: Mapping[Node, int] = dataclasses.field(default_factory=dict)
+    # Whether a region holds back a NaN or an infinity, and the ops that rightly give an infinity,
+    # such as that of a mask, each with its sign.
+    checks_finite: bool = False
+    infinities: frozenset[tuple[Node, int]] = frozenset()
     # The finding and the op type of each failure that has moved an op outside.
     blamed: tuple[tuple[str, str], ...] = ()
 

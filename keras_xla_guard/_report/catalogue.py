@@ -19,6 +19,10 @@ class Kind:
 
 _RAN_OUTSIDE = "Ran that op in plain TensorFlow, and compiled what is around it."
 _NOTHING = "Nothing is required."
+_REPRODUCE_IT = (
+    "Please report this, with the script that "
+    "keras_xla_guard.report(model).save_reproducer(folder) writes."
+)
 _REPORT_IT = "Training is not affected. Please report this to keras-xla-guard, with this message."
 
 
@@ -114,13 +118,36 @@ KINDS = {
     "compile-error": _outside(
         "failed to compile",
         "XLA failed to compile {op}.",
-        "A newer TensorFlow may compile it.",
+        "A newer TensorFlow may compile it. report(model).save_reproducer(folder) writes a "
+        "script for a bug report.",
     ),
     "wrong-result": _outside(
         "gave a wrong result in XLA",
         "XLA's result for {op} differs from plain TensorFlow's by more than rounding.",
-        "No step used the wrong result. Please report this, so that the op can be rewritten.",
+        f"No step uses that result from now on. {_REPRODUCE_IT}",
         is_warning=True,
+    ),
+    "not-finite": _outside(
+        "keeps giving NaN or infinity in XLA",
+        "More than once, XLA's {op} gave a NaN or an infinity where plain TensorFlow gives none.",
+        f"No step used those values. {_REPRODUCE_IT}",
+        is_warning=True,
+    ),
+    "not-finite-caught": Kind(
+        "note",
+        "gave NaN or infinity in XLA",
+        "In one step, XLA gave a NaN or an infinity where plain TensorFlow gives none.",
+        "Discarded XLA's results before they reached a variable, and ran that step plain. If it "
+        "happens again, the op moves outside XLA.",
+        f"Training is not affected. {_REPRODUCE_IT}",
+        is_warning=True,
+    ),
+    "plain-not-finite": Kind(
+        "note",
+        "A step gives NaN or infinity, and XLA is not the cause",
+        "Plain TensorFlow gives them too on that batch.",
+        "Used plain's results. While steps go on like this, they run without XLA.",
+        "If you do not expect them, look for missing values or lower the learning rate.",
     ),
     "pooling-rewritten": Kind(
         "rewritten",

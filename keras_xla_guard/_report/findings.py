@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import pathlib
 import traceback
-from typing import Any
+from typing import Any, Protocol
 
 from keras_xla_guard._report.catalogue import KINDS, Kind
 
@@ -16,6 +17,11 @@ class Source:
     line: int
     function: str
     text: str
+
+
+class Reproducible(Protocol):
+    def write(self, folder: pathlib.Path, number: int) -> pathlib.Path:
+        """Writes a script that shows the finding, and returns its path."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Finding:
     # What is particular to this finding, as whole sentences.
     detail: str = ""
     count: int = dataclasses.field(default=1, compare=False)
+    evidence: Reproducible | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def kind(self) -> Kind:
@@ -39,8 +46,10 @@ class Finding:
         return f"{self.kind.cause.format(op=self.op)} {self.detail}".strip()
 
     def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(dataclasses.replace(self, evidence=None))
+        del fields["evidence"]
         return {
-            **dataclasses.asdict(self),
+            **fields,
             "outcome": self.kind.outcome,
             "what_happened": self.what_happened,
             "what_the_guard_did": self.kind.action,

@@ -62,6 +62,21 @@ class Report:
             )
         return self._write_ir(pathlib.Path(folder).expanduser())
 
+    def save_reproducer(self, folder: str | os.PathLike[str]) -> list[pathlib.Path]:
+        """Write a script for each op that XLA has got wrong or refused. Returns their paths.
+
+        A script needs only TensorFlow and NumPy, and says so if it holds any of your data.
+        """
+        target = pathlib.Path(folder).expanduser()
+        target.mkdir(parents=True, exist_ok=True)
+        # Ops of one type that fail in one way need only one script.
+        cases = {
+            (each.op, each.id): each.evidence for each in reversed(self.findings) if each.evidence
+        }
+        return [
+            case.write(target, number) for number, case in enumerate(reversed(cases.values()), 1)
+        ]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # What writes the IR holds tensors and functions of this process.
         return Report, (self.functions,)

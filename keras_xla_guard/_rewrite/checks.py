@@ -20,7 +20,10 @@ from keras_xla_guard._rewrite.templates import splice
 # The flag is the number of a failed check, or else 0. TensorFlow keeps an int32 in host memory,
 # so a GPU would have to copy it there in each step, needed or not.
 FLAG_DTYPE = tf.int64
-FIRST_CHECK = 2
+# The largest number wins, so a check of the user's counts for more than the finite check.
+NOT_FINITE, FIRST_CHECK = 1, 2
+# The rule's name on the nodes of the finite check.
+FINITE_CHECK = "check_finite"
 
 
 def fold_checks(graph: Graph, context: Context) -> None:
@@ -46,11 +49,13 @@ class _Folder:
         self._owners, self._knowledge = owners, knowledge
 
     def number_if_failed(self, builder: Builder, check: Node) -> Value:
-        number = builder.constant(FIRST_CHECK + len(self._owners), FLAG_DTYPE)
-        self._owners.append(check.source)
+        is_finite_check = check.rule == FINITE_CHECK
+        number = NOT_FINITE if is_finite_check else FIRST_CHECK + len(self._owners)
+        self._owners += [] if is_finite_check else [check.source]
         condition = builder.value("Reshape", check.inputs[0], builder.constant([], tf.int32))
         check.op, check.inputs, check.attrs = "NoOp", [], {}
-        return builder.value("SelectV2", condition, builder.constant(0, FLAG_DTYPE), number)
+        passed, failed = (builder.constant(each, FLAG_DTYPE) for each in (0, number))
+        return builder.value("SelectV2", condition, passed, failed)
 
     def fold(self, graph: Graph, earlier: Sequence[Value] = ()) -> list[Value]:
         """The flags of the checks in `graph`. `earlier` holds those of the checks before it."""

@@ -8,6 +8,18 @@ from keras_xla_guard._graph.ir import Node, Value
 
 
 @dataclasses.dataclass(frozen=True)
+class FiniteCheck:
+    """It always covers what the region writes to variables."""
+
+    # The positions of the results that it covers too.
+    results: tuple[int, ...]
+    # False if an earlier region has left its results for this one to check.
+    trusts_inputs: bool = True
+    # The ops that write or make a value in which plain has infinities, each with their sign.
+    infinities: frozenset[tuple[Node, int]] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
 class Requirements:
     """What a region's form for XLA must do, beyond computing what its plain form does."""
 
@@ -18,6 +30,9 @@ class Requirements:
     unrewritten: frozenset[Node] = frozenset()
     # Whether it takes the flag of the region before it, and writes nothing if that one is down.
     takes_flag: bool = False
+    finite: FiniteCheck | None = None
+    # Cuts every loop short, so that it can be judged by its body.
+    most_iterations: int | None = None
 
 
 @dataclasses.dataclass

@@ -12,10 +12,12 @@ from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import (
     ARGUMENT,
     LOOPS,
+    Graph,
     Node,
     Value,
     data_ancestors,
     is_invariant,
+    pass_into,
     within,
 )
 from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
@@ -143,6 +145,26 @@ def _conjuncts(value: Value) -> list[Node]:
         if otherwise == tested or passes_it_on or (content is not None and not content.any()):
             return _conjuncts(tested)
     return [node]
+
+
+def cut_loops_short(graph: Graph, most: int) -> None:
+    """A gradient's loop follows its forward loop, and so needs no limit of its own."""
+    for inner in list(graph.graphs()):
+        for loop in [n for n in inner.nodes if n.op in LOOPS and not n.origin.is_gradient]:
+            condition, body = loop.bodies
+            tested, counted = pass_into(loop, Builder(inner.nodes).constant(0))
+            (body.results[-1],) = splice(Builder(body.nodes), _one_more, [counted])
+            values = [condition.results[0], tested]
+            condition.results = splice(Builder(condition.nodes), _unless_reached, values, most)
+        inner.tidy()
+
+
+def _one_more(count: tf.Tensor) -> tf.Tensor:
+    return count + 1
+
+
+def _unless_reached(most: int, goes_on: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return tf.cast(goes_on, tf.bool) & (count < most)
 
 
 def step_of(loop: Node, variable: int) -> int:

@@ -11,6 +11,7 @@ from keras_xla_guard._rewrite import saved_state
 from keras_xla_guard._rewrite.checks import FIRST_CHECK, fold_checks
 from keras_xla_guard._rewrite.context import Context, Requirements
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
+from keras_xla_guard._rewrite.finite import check_finite
 from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.writes import settle_variables
@@ -54,8 +55,9 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
 
 
 PASSES: tuple[Pass, ...] = (
-    # Padding follows the user's own ops, so it comes before any rule replaces them.
+    # These two follow the user's own ops, so they come before any rule replaces those.
     pad_sizes,
+    check_finite,
     saved_state.bound_stacks,
     apply_rewrites,
     refuse_dynamic_sizes,

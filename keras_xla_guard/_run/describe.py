@@ -7,14 +7,16 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported
+from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported, finding_at
 from keras_xla_guard._graph.ir import Graph, Node, within
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport, LayerPlacement, Stage
+from keras_xla_guard._reproduce.evidence import Evidence
 from keras_xla_guard._trial.history import UNTRIED, History
 
 _MOST_NAMES = 8
+_REFUSALS = ("compile-error", "no-kernel", "nondeterministic-op")
 _UNCOUNTED = ("Const", "NoOp")
 
 
@@ -49,27 +51,25 @@ def _findings(executable: Executable, inside: list[Node], outside: list[Node]) -
         if obstacle.id == "region-plain":
             yield Finding(obstacle.id, detail=obstacle.detail)
         elif node.op != "Identity":
-            yield _at(obstacle.id, node, obstacle.detail)
+            evidence = obstacle.evidence
+            if evidence is None and obstacle.id in (*_REFUSALS, "wrong-result"):
+                evidence = Evidence((node,), is_refusal=obstacle.id in _REFUSALS)
+            yield finding_at(obstacle.id, node, obstacle.detail, evidence)
     for node in inside:
         if node in policy.relaxed:
-            yield _at("determinism-relaxed", node)
+            yield finding_at("determinism-relaxed", node)
         elif node in plan.padded:
-            yield _at("mask-padded", node)
+            yield finding_at("mask-padded", node)
         elif node in executable.prepared.repairs:
-            yield _at(executable.prepared.repairs[node], node)
+            yield finding_at(executable.prepared.repairs[node], node)
     for node in plan.sized_by_data:
         if not node.origin.is_gradient and node not in plan.outside:
-            yield _at("data-dependent-constant", node)
+            yield finding_at("data-dependent-constant", node)
     for region in executable.regions:
         if region.colour.is_varying:
             computing = (n for n in region.nodes if n.dtypes and n.dtypes[0].is_floating)
-            yield _at("varying-size", next(computing, region.nodes[0]))
+            yield finding_at("varying-size", next(computing, region.nodes[0]))
             break
-
-
-def _at(finding: str, node: Node, detail: str = "") -> Finding:
-    op = getattr(node.origin.op, "type", node.op).removeprefix("Stateless" * bool(node.bodies))
-    return Finding(finding, op, node.origin.layer, node.origin.source(), detail)
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:

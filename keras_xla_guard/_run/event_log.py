@@ -13,8 +13,8 @@ from keras_xla_guard._report.functions import FunctionReport
 
 # Warnings that may befall one worker alone, so that the chief cannot tell of it.
 _LOCAL = frozenset(
-    """wrong-result region-plain guard-fault not-verified out-of-memory shape-limit
-    cache-unusable""".split()
+    """wrong-result not-finite not-finite-caught region-plain guard-fault not-verified
+    out-of-memory shape-limit cache-unusable""".split()
 )
 
 

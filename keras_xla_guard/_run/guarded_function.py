@@ -149,12 +149,16 @@ class GuardedFunction:
         seconds: float | None = None,
     ) -> list[tf.Tensor]:
         if isinstance(signal, LeftInputs):
-            if not session.try_kept_inputs(call, route.choice) and seconds is not None:
+            if session.try_kept_inputs(call, route.choice) and seconds is not None:
                 session.record(call, route, seconds)
             outputs = signal.outputs
         else:
             assert isinstance(signal, HeldBack)
-            outputs = _take(Route(session.fallback(signal), PLAIN), traced.trace, call.inputs)
+            outputs = _take(
+                Route(session.fallback(call, route.choice, signal), PLAIN),
+                traced.trace,
+                call.inputs,
+            )
             if isinstance(signal.cause, Exception):
                 session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
         self._publish(traced, session)

@@ -12,12 +12,13 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._build.gates import Kept, Mark
 from keras_xla_guard._choose import budget, memory, outcome
 from keras_xla_guard._choose.autotuner import Autotuner, Search, State
 from keras_xla_guard._choose.choice import MOST_XLA, PLAIN, Choice
@@ -31,16 +32,18 @@ from keras_xla_guard._graph.function import Function
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.check_order import write_after_checks
+from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._run import work
 from keras_xla_guard._run.candidate import Candidate
+from keras_xla_guard._run.monitor import Monitor
 from keras_xla_guard._run.recall import Recall
 from keras_xla_guard._run.routes import FOR_GOOD, HeldBack, Route, RouteBook, StepCall
 from keras_xla_guard._run.state import SessionState
 from keras_xla_guard._run.step import Step
 from keras_xla_guard._run.trace import Planning, Trace
 from keras_xla_guard._trial.history import Signature
-from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot
-from keras_xla_guard._trial.verify import Depth, Request, Verdict
+from keras_xla_guard._trial.snapshot import Snapshot
+from keras_xla_guard._trial.verify import Depth, Occasion, Request, Verdict
 
 # Where no clock may decide, an evaluation or prediction of fewer steps is not compiled.
 _STEPS_OF_A_SHORT_JOB = 100
@@ -62,7 +65,8 @@ class Call(NamedTuple):
 
 class _Work(NamedTuple):
     run: Callable[[], Any]
-    absorb: Callable[[Any], None]
+    # Takes the result, and the seconds that it took.
+    absorb: Callable[[Any, float], None]
 
 
 class Session:
@@ -81,7 +85,7 @@ class Session:
         self.is_asynchronous = bool(tf.config.list_logical_devices("GPU"))
         self._plain = trace.last_rung(target.default_device)
         self.routes, self._usage = RouteBook(), Usage()
-        self.state = SessionState()
+        self.state, self._monitor = SessionState(), Monitor()
         self._planning: Planning | None = None
         self._tuner = Autotuner.settled_on(PLAIN)
         self._candidates: dict[Choice, Candidate] = {}
@@ -108,6 +112,8 @@ class Session:
             tuner, candidate = self._tuner, self._candidates.get(route.choice)
             if candidate is not None:
                 candidate.is_conclusive = True
+            if route.choice.uses_xla:
+                self._monitor.step_seconds = seconds
             if not route.is_timed:
                 return
             if route.choice == tuner.champion:
@@ -118,23 +124,39 @@ class Session:
                     self._end_race(call)
 
     def try_kept_inputs(self, call: Call, choice: Choice) -> bool:
-        """Tries the regions that have just run plain. Returns whether any was compiled."""
-        due: RegionInputs = ()
+        """Tries the regions that have kept their inputs. Returns whether the step was typical."""
         with self._working():
+            self.routes.tally(self._usage)
             candidate = self._candidates.get(choice)
-            if candidate is not None:
-                due, noted = candidate.take_kept_inputs(call.signature)
-                if due or noted:
-                    self._do(self._verification(candidate, call, due or noted, compiles=bool(due)))
-                candidate.is_conclusive = True
-        return bool(due)
+            if candidate is None:
+                return False
+            held_back, sampled, due, to_note = candidate.take_kept_inputs(call.signature)
+            candidate.is_conclusive = True
+            if held_back:
+                self._look_into(candidate, call, max(each.flag for each in held_back), held_back)
+            if sampled:
+                candidate.shapes.gates.mark_approved_keys(Mark.APPROVED)
+                self._do(self._verification(candidate, call, sampled, Occasion.SPOT_CHECK))
+            if due or to_note:
+                self._do(self._verification(candidate, call, due or to_note, compiles=bool(due)))
+            return not (held_back or sampled or due)
+        return False
 
-    def fallback(self, held_back: HeldBack) -> FlatCall:
+    def fallback(self, call: Call, choice: Choice, held_back: HeldBack) -> FlatCall:
         """What runs a step that XLA has held back."""
         if isinstance(held_back.cause, int):
             with self._working():
-                return self._checked_plain
+                self.routes.tally(self._usage)
+                if choice in self._candidates:
+                    self._look_into(self._candidates[choice], call, held_back.cause, ())
+                if held_back.cause != NOT_FINITE:
+                    return self._checked_plain
         return self._plain
+
+    def _look_into(self, candidate: Candidate, call: Call, flag: int, kept: Sequence[Kept]) -> None:
+        if self._monitor.is_worth_a_look(self._usage.steps, flag) and self._options.verify:
+            self._do(self._verification(candidate, call, kept, Occasion.HELD_BACK))
+        self.routes.clear(self._usage)
 
     def give_up(self, error: Exception) -> None:
         """A fault in the guard costs only speed."""
@@ -144,7 +166,7 @@ class Session:
             pinned = self._candidates.get(self._pinned or PLAIN)
             self._candidates = {self._tuner.champion: pinned} if pinned else {}
             if pinned is not None:
-                pinned.shapes.close(pinned.executable.regions.values())
+                pinned.stop_using_xla()
             self.state = SessionState(findings=(self._fault,), is_conclusive=True)
 
     @contextlib.contextmanager
@@ -174,6 +196,18 @@ class Session:
                 self._make_ready(choice, call)
         if tuner.state is State.PREPARING:
             self._start_race_if_ready(call)
+        elif self._steps_to_spot_check(call.signature) == 0 and tuner.state is not State.RACING:
+            champion = self._candidates[tuner.champion]
+            if champion.has_gates:
+                champion.shapes.gates.mark_approved_keys(Mark.SAMPLED)
+            else:
+                self._do(self._verification(champion, call, (), Occasion.SPOT_CHECK))
+
+    def _steps_to_spot_check(self, signature: Signature) -> int:
+        champion, steps = self._candidates.get(self._tuner.champion), self._usage.steps
+        if not self._options.verify or champion is None or not champion.can_be_compared(signature):
+            return FOR_GOOD
+        return self._monitor.plain_steps_ahead(steps) or self._monitor.steps_to_spot_check(steps)
 
     def _make_ready(self, choice: Choice, call: Call) -> None:
         if choice not in self._candidates:
@@ -183,10 +217,15 @@ class Session:
             self._do(_Work(build, functools.partial(self._adopt_executable, choice)))
         candidate = self._candidates[choice]
         if candidate.lacks(call.signature) and candidate.shapes.is_step_due(call.signature):
-            self._do(self._verification(candidate, call, (), compiles=True))
+            self._do(self._verification(candidate, call, ()))
 
     def _verification(
-        self, candidate: Candidate, call: Call, kept: RegionInputs, compiles: bool
+        self,
+        candidate: Candidate,
+        call: Call,
+        kept: Sequence[Kept],
+        occasion: Occasion = Occasion.NEW_SHAPES,
+        compiles: bool = True,
     ) -> _Work:
         depth = Depth.COMPARE if self._options.verify else Depth.COMPILE
         request = Request(
@@ -197,24 +236,28 @@ class Session:
             needs_xla=self._step.wants_xla,
             has_run_plain=bool(kept) or self._usage.steps_with(call.signature) > 1,
             can_replan=self._pinned is None,
+            occasion=occasion,
         )
         inputs = self._trace.stream_states(self._target.default_device).after(call.inputs)
-        snapshot = Snapshot(call.signature, inputs, kept)
+        snapshot = Snapshot(call.signature, inputs, [(each.region, each.values) for each in kept])
         if compiles:
             self._announce()
         run = functools.partial(work.make_ready, candidate.executable, snapshot, request)
-        return _Work(run, functools.partial(self._adopt_verdict, candidate, call.signature))
+        return _Work(
+            run, functools.partial(self._adopt_verdict, candidate, call.signature, occasion)
+        )
 
     def _do(self, piece: _Work) -> None:
         start = time.perf_counter()
         try:
             result = piece.run()
         finally:
-            self._seconds += time.perf_counter() - start
+            seconds = time.perf_counter() - start
+            self._seconds += seconds
         self.routes.clear(self._usage)
-        piece.absorb(result)
+        piece.absorb(result, seconds)
 
-    def _adopt_planning(self, result: tuple[Planning, Search]) -> None:
+    def _adopt_planning(self, result: tuple[Planning, Search], _: float) -> None:
         planning, search = result
         known = self._recalled().entry.search
         if self._options.mode != "auto":
@@ -226,15 +269,28 @@ class Session:
             self._is_recalled = known is not None
         self._planning = planning
 
-    def _adopt_executable(self, choice: Choice, executable: Executable) -> None:
+    def _adopt_executable(self, choice: Choice, executable: Executable, _: float) -> None:
         # Where speed is the aim, a shape that may never return is seldom worth it.
         self._candidates[choice] = Candidate(executable, 2 if self._options.mode == "auto" else 8)
 
     def _adopt_verdict(
-        self, candidate: Candidate, signature: Signature, result: tuple[Executable, Verdict]
+        self,
+        candidate: Candidate,
+        signature: Signature,
+        occasion: Occasion,
+        result: tuple[Executable, Verdict],
+        seconds: float,
     ) -> None:
         executable, verdict = result
+        if executable is not candidate.executable:
+            self._monitor.forgive()
         candidate.absorb(executable, verdict, signature)
+        spot_checks = self._monitor.spot_checks
+        if occasion is Occasion.SPOT_CHECK:
+            self._seconds -= seconds  # It is no part of the start-up.
+            spot_checks.record(self._usage.steps, seconds, candidate.is_under_suspicion)
+        elif verdict.approvals:
+            spot_checks.expect(verdict.plain_seconds - budget.set_up_seconds(self._trace.scan.size))
         recall = self._recalled()
         recall.keep(recall.entry.with_failures_of(executable.policy, executable.prepared))
 
@@ -323,6 +379,11 @@ class Session:
         tuner = self._tuner
         calls = ((each, self._call_for(each, signature)) for each in (tuner.turn, tuner.champion))
         choice, call = next((pair for pair in calls if pair[1]), (PLAIN, None))
+        pause = self._monitor.plain_steps_ahead(self._usage.steps) if choice.uses_xla else 0
+        if self._pinned is not None and self._pinned.uses_xla:
+            self._candidates[choice].pause(bool(pause))
+        elif pause:
+            return self.routes.issue(signature, Route(self._plain, PLAIN, pause - 1))
         route = Route(call or self._plain, choice)
         self._has_run_plain |= choice == PLAIN
         if self._trace.has_pinned_streams:
@@ -339,6 +400,9 @@ class Session:
                 route.steps_left = _TIMING_STRIDE - 1
         elif not is_open and not (champion and champion.lacks(signature)):
             route.steps_left = FOR_GOOD
+        if choice.uses_xla and self._fault is None:
+            wait = max((pause or self._steps_to_spot_check(signature)) - 1, 0)
+            route.steps_left = min(route.steps_left, wait)
         return self.routes.issue(signature, route)
 
     # Reports

@@ -6,7 +6,7 @@ It keeps keys and counts, and never a batch.
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region
@@ -14,6 +14,11 @@ from keras_xla_guard._trial.history import UNTRIED, History, Signature
 from keras_xla_guard._trial.verify import Decision, Verdict
 
 _MOST_REMEMBERED = 4096
+
+
+def is_worth_another_look(count: int) -> bool:
+    """What keeps coming up, and is never settled, is looked into ever more rarely."""
+    return count <= 4 or count & (count - 1) == 0
 
 
 class Admission:
@@ -31,8 +36,7 @@ class Admission:
         count = self._sightings[key]
         if count == 1 and not has_recurred:
             return approved < self._at_first_sight
-        # A key whose trials settle nothing is tried ever more rarely.
-        return count <= 4 or count & (count - 1) == 0
+        return is_worth_another_look(count)
 
 
 class ShapeCache:
@@ -66,7 +70,9 @@ class ShapeCache:
             for region, inputs in verdict.approvals:
                 if region in verdict.history:
                     self.gates.approve(region, inputs)
-            self.close(region for region, each in verdict.history.items() if each.is_closed)
+            for region, history in verdict.history.items():
+                if history.is_closed:
+                    self.gates.close(region, revoke=not history.approved)
         if is_new_plan:
             self._once_ready, self.ready, self._refused = (
                 self._once_ready | self.ready,
@@ -82,7 +88,3 @@ class ShapeCache:
             if region in verdict.history
         ):
             self._refused.add(signature)
-
-    def close(self, regions: Iterable[Region]) -> None:
-        for region in regions:
-            self.gates.close(region)

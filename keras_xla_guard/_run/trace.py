@@ -108,7 +108,7 @@ class Trace:
         )
         prepared = prepare(self.graph, target)
         excluded, matched = requested_outside(prepared.graph, options.outside, self._only_marked)
-        policy = Policy(excluded)
+        policy = Policy(excluded, checks_finite=options.verify)
         if target.deterministic and options.determinism == "relax":
             pooling = (n for n in prepared.graph.walk() if n.op in hazards.NONDETERMINISTIC_POOLING)
             policy = dataclasses.replace(policy, relaxed=frozenset(pooling))

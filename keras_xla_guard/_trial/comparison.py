@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -23,7 +24,6 @@ _PRECISIONS = {
 }
 # Larger results are folded to this length. The fold is linear and keeps norms.
 _SKETCH = 16384
-_NOISE_RUNS = 6
 _NOISE_FACTOR = 4
 _ALL_NOISE_FACTOR = 1000
 
@@ -32,6 +32,10 @@ _ALL_NOISE_FACTOR = 1000
 class Precision:
     step: float
     tolerance: float
+
+    @classmethod
+    def of(cls, dtype: tf.DType) -> Precision:
+        return cls(*_PRECISIONS[dtype])
 
     @classmethod
     def lowest_in(cls, nodes: Iterable[Node], device: str) -> Precision:
@@ -53,6 +57,9 @@ class Digest:
     numbers: np.ndarray
     # What storing the result costs in rounding, where that exceeds a share of the change.
     floor: float = 0.0
+    # What the result itself holds besides finite numbers: 0 for NaN, and the sign of an infinity.
+    not_finite: frozenset[int] = frozenset()
+    not_finite_places: bytes = b""
 
     @classmethod
     def of(cls, tensor: tf.Tensor, before: tf.Tensor | None = None) -> Digest:
@@ -63,10 +70,22 @@ class Digest:
             return cls(shape, np.array(tensor).ravel())
         with np.errstate(all="ignore"):
             numbers, floor = _wide(tensor), 0.0
+            odd = numbers[~np.isfinite(numbers)].real
+            not_finite = frozenset(np.unique(np.nan_to_num(np.sign(odd))).astype(int).tolist())
             if before is not None and before.shape == tensor.shape:
-                change = numbers - _wide(before)
-                floor = 2 * _PRECISIONS[tensor.dtype][0] * _norm(_sketch(numbers * (change != 0)))
+                # An infinity that stays is no change.
+                change = np.where(numbers == _wide(before), 0, numbers - _wide(before))
+                floor = (
+                    2
+                    * _PRECISIONS[tensor.dtype][0]
+                    * _norm(_sketch(np.where(change != 0, numbers, 0)))
+                )
                 numbers = change
+            if not_finite:
+                # Their places are compared apart, so that they hide no other element.
+                is_odd = ~np.isfinite(numbers)
+                places = hashlib.sha256(np.packbits(is_odd)).digest()
+                return cls(shape, _sketch(np.where(is_odd, 0, numbers)), floor, not_finite, places)
             return cls(shape, _sketch(numbers), floor)
 
     @property
@@ -78,7 +97,7 @@ class Digest:
             return np.inf
         if self.is_exact:
             return float(np.count_nonzero(self.numbers != other.numbers))
-        if not np.array_equal(np.isfinite(self.numbers), np.isfinite(other.numbers)):
+        if (self.not_finite, self.not_finite_places) != (other.not_finite, other.not_finite_places):
             return np.inf
         with np.errstate(all="ignore"):
             return _norm(self.numbers - other.numbers)
@@ -116,50 +135,73 @@ def _norm(numbers: np.ndarray) -> float:
 
 
 def disagreements(
+    expected: Sequence[Digest], actual: Sequence[Digest], precision: Precision
+) -> list[int]:
+    """The places at which `actual` is off by more than the tolerance."""
+    pairs = enumerate(zip(expected, actual, strict=True))
+    return [place for place, (want, got) in pairs if want.distance(got) > want.allowance(precision)]
+
+
+def unexplained(
+    suspects: list[int],
     expected: Sequence[Digest],
     actual: Sequence[Digest],
-    precision: Precision,
-    run_jittered: Callable[[int], Sequence[Digest]] | None = None,
+    noisy_runs: Iterable[Callable[[], Sequence[Digest]]],
+    without_noise: Sequence[Digest] = (),
 ) -> list[int]:
-    """The places at which `actual` is wrong.
+    """Those of `suspects` that are further off than plain moves when it rounds differently.
 
     A result that is all cancellation, or that sits on a threshold, can differ a lot and be right.
-    So a suspect is also measured against how far plain moves when its inputs move by a rounding.
     """
-    distances = [want.distance(got) for want, got in zip(expected, actual, strict=True)]
-    suspects = [i for i, want in enumerate(expected) if distances[i] > want.allowance(precision)]
-    for run in range(_NOISE_RUNS if run_jittered and precision.step else 0):
-        if suspects and run_jittered:
-            try:
-                jittered = run_jittered(run)
-            except (tf.errors.OpError, MemoryError):
-                continue
-            suspects = [i for i in suspects if distances[i] > expected[i].leeway(jittered[i])]
+    quiet = without_noise or expected
+    for run in noisy_runs:
+        if not suspects:
+            break
+        try:
+            noisy = run()
+        except (tf.errors.OpError, MemoryError):
+            continue
+        suspects = [
+            i for i in suspects if expected[i].distance(actual[i]) > quiet[i].leeway(noisy[i])
+        ]
     return suspects
 
 
 class Jitter:
-    """Moves tensors by about a rounding in run 0, and by more in each later run.
+    """Moves tensors by about a rounding at level 0, and by more at each later level.
 
-    Roundings add up along a step, but no run moves them by more than a part of the tolerance.
+    Roundings add up along a step, but no level moves them by more than a part of the tolerance.
     """
 
-    def __init__(self, precision: Precision, run: int) -> None:
-        self._generator = np.random.default_rng(run)
-        least = 2 * precision.step
-        self._share = min(least * 4**run, max(least, precision.tolerance / _NOISE_FACTOR))
+    LEVELS = range(3)
+
+    def __init__(self, precision: Precision | None, level: int) -> None:
+        """Without a precision, each tensor moves by the rounding of its own type."""
+        self._generator, self._precision, self._level = (
+            np.random.default_rng(level),
+            precision,
+            level,
+        )
 
     def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype not in _PRECISIONS:
             return tensor
+        precision = self._precision or Precision.of(tensor.dtype)
+        least = precision.step * (2 if self._precision else 1)
+        share = min(least * 32**self._level, max(least, precision.tolerance / _NOISE_FACTOR))
         numbers = _wide(tensor)
         with np.errstate(all="ignore"):
             # Whole numbers may be ids or labels.
             if np.array_equal(numbers, np.round(numbers)):
                 return tensor
             signs = self._generator.integers(-1, 2, len(numbers), np.int8)
-            moved = numbers + numbers * self._share * signs
+            moved = numbers + numbers * share * signs
         return tf.cast(tf.constant(moved.reshape(tensor.shape)), tensor.dtype)
+
+
+def count_not_finite(tensor: tf.Tensor) -> int:
+    is_float = tensor.dtype in _PRECISIONS
+    return int(np.count_nonzero(~np.isfinite(_wide(tensor)))) if is_float else 0
 
 
 def worst_pair(expected: tf.Tensor, actual: tf.Tensor) -> str:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._graph.definition import Definition
 from keras_xla_guard._graph.ir import Node
-from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.bisection import first_bad_op
+from keras_xla_guard._trial.evidence import evidence_of
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 
 
@@ -16,8 +19,9 @@ def explain(region: Region, inputs: list[tf.Tensor], message: str) -> Failed:
     culprit = named_op(region, region.definition, message)
     # With padding in the region, the first remedy is to do without it.
     if culprit is None and not region.requirements.padded:
-        culprit = _bisect(region, inputs)
-    return failure(message, culprit)
+        culprit = first_bad_op(region, inputs, _compiles)
+    evidence = evidence_of(region, inputs, [culprit], is_refusal=True) if culprit else None
+    return dataclasses.replace(failure(message, culprit), evidence=evidence)
 
 
 def failure(message: str, culprit: Node | None) -> Failed:
@@ -31,30 +35,11 @@ def named_op(region: Region, definition: Definition, message: str) -> Node | Non
     return next((node.source for node in named if node and node.source in own), None)
 
 
-def _bisect(region: Region, inputs: list[tf.Tensor]) -> Node | None:
-    nodes = region.plan.nodes
-    given = dict(zip(region.inputs, inputs, strict=True))
-
-    def compiles(count: int) -> bool:
-        later = {value for node in nodes[count:] for value in node.dependencies}
-        later.update(region.plan.outputs)
-        outputs = [
-            value
-            for node in nodes[:count]
-            for value in node.outputs
-            if value in later and value.dtype not in (tf.variant, tf.resource, tf.string)
-        ]
-        part = region.part(nodes[:count], outputs)
-        try:
-            part.run_compiled(Copies.for_region(part, [given[v] for v in part.inputs]).inputs)
-        except OUT_OF_MEMORY_ERRORS:
-            return True  # Memory is taken only once the compilation is through.
-        except tf.errors.OpError:
-            return False
-        return True
-
-    good, bad = 0, len(nodes)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if compiles(middle) else (good, middle)
-    return nodes[bad - 1]
+def _compiles(part: Region, inputs: list[tf.Tensor]) -> bool:
+    try:
+        part.run_compiled(inputs)
+    except OUT_OF_MEMORY_ERRORS:
+        return True  # Memory is taken only once the compilation is through.
+    except tf.errors.OpError:
+        return False
+    return True

@@ -7,23 +7,8 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._graph.handles import new_variable, read
 from keras_xla_guard._trial.comparison import Digest
-
-
-def read(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    with tf.device(handle.device):
-        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-
-
-def new_variable(content: tf.Tensor, device: str) -> tf.Tensor:
-    """It shares the memory of `content` until something writes to it."""
-    with tf.device(device):
-        handle = tf.raw_ops.VarHandleOp(
-            dtype=content.dtype, shape=content.shape, shared_name=tf_internals.anonymous_name()
-        )
-        tf.raw_ops.AssignVariableOp(resource=handle, value=content)
-    return handle
 
 
 class Copies:

@@ -18,8 +18,11 @@ class RegionHistory:
     refused: frozenset[ShapeKey] = frozenset()
     # Whether every key that is not approved by now runs plain for good.
     is_closed: bool = False
-    # Trials that failed in a way that other inputs might not repeat.
+    # Trials in a row that failed in a way that other inputs might not repeat.
     chance_failures: int = 0
+    # Whether XLA has once made a NaN that plain did not, and whether plain has made an infinity.
+    has_made_nans: bool = False
+    has_met_infinities: bool = False
     # The first few keys, each with its step's signature, until it is clear which sizes vary.
     first_keys: tuple[tuple[ShapeKey, Signature], ...] = ()
     is_variation_known: bool = False

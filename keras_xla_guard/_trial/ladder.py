@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._trial.outcomes import Failed, Fault
@@ -35,7 +35,9 @@ def retreat(
     if not culprit.bodies and (failure.is_general or policy.blamed.count(blame) >= 2):
         culprits = [node for node in graph.walk() if _is_like(node, culprit)]
     is_control_flow = culprit.bodies and failure.fault is Fault.COMPILE_ERROR
-    obstacle = Obstacle("control-flow" if is_control_flow else failure.fault.value, failure.detail)
+    finding = "control-flow" if is_control_flow else failure.fault.value
+    obstacle = Obstacle(finding, failure.detail, evidence=failure.evidence)
+    policy = policy.excluding(failure.contributors, Unreported.FOLLOWS)
     return dataclasses.replace(policy.excluding(culprits, obstacle), blamed=(*policy.blamed, blame))
 
 

@@ -10,9 +10,9 @@ from keras_xla_guard._compat.compiler_ir import function_ir
 from keras_xla_guard._diagnose import target
 from keras_xla_guard._graph.definition import Definition, Form, define
 from keras_xla_guard._graph.function import Function
+from keras_xla_guard._graph.handles import read
 from keras_xla_guard._graph.ir import Node
 from keras_xla_guard._trial import compile_errors
-from keras_xla_guard._trial.copies import read
 from keras_xla_guard._trial.outcomes import Failed
 
 

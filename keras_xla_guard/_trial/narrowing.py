@@ -6,6 +6,7 @@ about as much memory as the plain step does.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
@@ -14,9 +15,19 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.evaluate import byte_size, interpret, run_node
 from keras_xla_guard._graph.ir import Node, Value, written_handles
 from keras_xla_guard._partition.plan import Plan
-from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, worst_pair
+from keras_xla_guard._reproduce.evidence import Evidence, as_kept
+from keras_xla_guard._trial.comparison import (
+    Digest,
+    Jitter,
+    Precision,
+    disagreements,
+    unexplained,
+    worst_pair,
+)
 from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.evidence import evidence_of
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
+from keras_xla_guard._trial.rounding import rounding_of_terms
 
 _UNEXPLAINED = Failed(
     Fault.WRONG_RESULT, "Its results differed from the plain graph's.", may_be_chance=True
@@ -26,8 +37,8 @@ _LEAST_SEGMENT_BYTES = 64 << 20
 
 
 class _Found(Exception):
-    def __init__(self, node: Node, detail: str) -> None:
-        self.failure = Failed(Fault.WRONG_RESULT, detail, node)
+    def __init__(self, node: Node, detail: str, evidence: Evidence) -> None:
+        self.failure = Failed(Fault.WRONG_RESULT, detail, node, evidence=evidence)
 
 
 def find_wrong_op(
@@ -51,7 +62,7 @@ def find_wrong_op(
 
 class _Narrowing:
     def __init__(self, region: Region, inputs: list[tf.Tensor], plan: Plan) -> None:
-        self._region, self._plan = region, plan
+        self._region, self._inputs, self._plan = region, inputs, plan
         self.precision = Precision.lowest_in(region.graph.walk(), region.plan.colour.device)
         self._sizes, peak = _value_sizes(region, inputs)
         self._budget = max(peak, _LEAST_SEGMENT_BYTES)
@@ -116,19 +127,23 @@ class _Narrowing:
         from_xla = {value.port: seen.pop(value) for value in node.outputs if value in seen}
         ports = list(from_xla)
 
-        def run_jittered(run: int) -> list[Digest]:
-            jitter = Jitter(self.precision, run)
-            moved = run_node(node, [jitter(tensor) for tensor in inputs])
+        expected = [Digest.of(outputs[port]) for port in ports]
+        actual = [Digest.of(from_xla[port]) for port in ports]
+
+        def with_moved_inputs(level: int) -> list[Digest]:
+            moved = run_node(node, list(map(Jitter(self.precision, level), inputs)))
             return [Digest.of(moved[port]) for port in ports]
 
-        wrong = disagreements(
-            [Digest.of(outputs[port]) for port in ports],
-            [Digest.of(from_xla[port]) for port in ports],
-            self.precision,
-            None if node.has_effect else run_jittered,
-        )
+        wrong = disagreements(expected, actual, self.precision)
+        if wrong and not node.has_effect:
+            leeway = rounding_of_terms(node, inputs, self.precision)
+            wrong = [place for place in wrong if expected[place].distance(actual[place]) > leeway]
+            runs = (functools.partial(with_moved_inputs, level) for level in Jitter.LEVELS)
+            wrong = unexplained(wrong, expected, actual, runs)
         if wrong:
-            raise _Found(node, worst_pair(outputs[ports[wrong[0]]], from_xla[ports[wrong[0]]]))
+            given = dict(zip(node.inputs, map(as_kept, inputs), strict=True))
+            detail = worst_pair(outputs[ports[wrong[0]]], from_xla[ports[wrong[0]]])
+            raise _Found(node, detail, Evidence((node,), given))
         self._values.update({v: from_xla.get(v.port, outputs[v.port]) for v in node.outputs})
 
     def _check_variables(self) -> None:
@@ -137,7 +152,8 @@ class _Narrowing:
             if disagreements([Digest.of(expected, old)], [Digest.of(actual, old)], self.precision):
                 handle = self._region.inputs[index]
                 writers = [n for n in self._region.plan.nodes if handle in written_handles([n])]
-                raise _Found(writers[-1], worst_pair(expected, actual))
+                evidence = evidence_of(self._region, self._inputs, writers[-1:])
+                raise _Found(writers[-1], worst_pair(expected, actual), evidence)
 
 
 def _value_sizes(region: Region, inputs: list[tf.Tensor]) -> tuple[Mapping[Value, int], int]:

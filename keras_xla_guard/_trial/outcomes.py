@@ -8,6 +8,7 @@ import enum
 import tensorflow as tf
 
 from keras_xla_guard._graph.ir import Node
+from keras_xla_guard._reproduce.evidence import Evidence
 
 
 class Fault(enum.Enum):
@@ -18,6 +19,8 @@ class Fault(enum.Enum):
     # A condition of a rewrite does not hold.
     UNMET_CONDITION = "unsafe-op"
     OUT_OF_MEMORY = "out-of-memory"
+    # XLA has a NaN or an infinity where plain has none.
+    NOT_FINITE = "not-finite"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Passed:
     outputs: list[tf.Tensor]
     # Why it was not compared with plain, if it should have been.
     unverified_because: str = ""
+    plain_seconds: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,16 @@ class PlainFails:
     """These inputs say nothing about XLA."""
 
     message: str
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainNotFinite:
+    """The finite check has held the region back, and plain's results are not finite either."""
+
+    # If plain has no NaN: the ops that write or make its infinities, each with their sign.
+    infinities: frozenset[tuple[Node, int]]
+    # XLA's, if they agree with plain's and the region has no writes that it has held back.
+    outputs: list[tf.Tensor] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +57,10 @@ class Failed:
     may_be_chance: bool = False
     # Whether the fault lies with every op of the culprit's type.
     is_general: bool = False
+    # Earlier ops whose rounding the culprit depends on, and which leave XLA with it.
+    contributors: tuple[Node, ...] = ()
+    evidence: Evidence | None = None
 
 
-Outcome = Passed | PlainFails | Failed
+Outcome = Passed | PlainFails | PlainNotFinite | Failed
 OUT_OF_MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)

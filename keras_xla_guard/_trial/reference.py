@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping
 
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements
-from keras_xla_guard._trial.copies import Copies, new_variable, read
+from keras_xla_guard._graph.evaluate import interpret
+from keras_xla_guard._graph.handles import new_variable, read
+from keras_xla_guard._graph.ir import Graph
+from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, unexplained
+from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
+from keras_xla_guard._trial.rounding import has_a_chaotic_loop, run_with_noise
 
 # Takes the inputs, and whether Grappler is to run.
 PlainCall = Callable[[list[tf.Tensor], bool], list[tf.Tensor]]
@@ -27,6 +32,7 @@ class Reference:
     """A plain function, of a region or of a whole step."""
 
     call: PlainCall
+    graph: Graph
     # These three go by position among the inputs.
     variable_dtypes: Mapping[int, tf.DType | None]
     written: Collection[int]
@@ -37,7 +43,7 @@ class Reference:
     def of(cls, region: Region) -> Reference:
         precision = Precision.lowest_in(region.graph.walk(), region.plan.colour.device)
         variables = region.variable_dtypes, region.written
-        return cls(region.run_plain, *variables, region.lowered.constants, precision)
+        return cls(region.run_plain, region.graph, *variables, region.lowered.constants, precision)
 
     def copies(self, inputs: list[tf.Tensor]) -> Copies:
         return Copies(inputs, {index: self.variable_dtypes[index] for index in self.written})
@@ -53,10 +59,10 @@ class Reference:
     def suspects(
         self, inputs: list[tf.Tensor], expected: list[Digest], actual: list[Digest]
     ) -> list[int]:
-        """The places at which `actual` is further off than a rounding of the inputs explains."""
+        """The places at which `actual` is further off than other rounding explains."""
 
-        def run_jittered(run: int) -> list[Digest]:
-            jitter, moved = Jitter(self.precision, run), []
+        def with_moved_inputs(level: int) -> list[Digest]:
+            jitter, moved = Jitter(self.precision, level), []
             for index, tensor in enumerate(inputs):
                 dtype = self.variable_dtypes.get(index)
                 if dtype is not None:
@@ -66,7 +72,28 @@ class Reference:
                 moved.append(tensor)
             return self.digests(moved)
 
-        return disagreements(expected, actual, self.precision, run_jittered)
+        def with_noisy_ops(level: int) -> list[Digest]:
+            copies = self.copies(inputs)
+            return copies.digests(run_with_noise(self.graph, copies.inputs, level))
+
+        suspects = disagreements(expected, actual, self.precision)
+        if suspects and self.precision.step:
+            runs = (functools.partial(with_moved_inputs, level) for level in Jitter.LEVELS)
+            suspects = unexplained(suspects, expected, actual, runs)
+        if suspects and self.precision.step:
+            # `graph` is the guard's reading of the function, so its noise is measured from itself.
+            with contextlib.suppress(tf.errors.OpError):
+                copies = self.copies(inputs)
+                quiet = copies.digests(interpret(self.graph, copies.inputs))
+                runs = (functools.partial(with_noisy_ops, level) for level in Jitter.LEVELS)
+                suspects = unexplained(suspects, expected, actual, runs, quiet)
+        return suspects
+
+    def is_chaotic(self, inputs: list[tf.Tensor]) -> bool:
+        try:
+            return has_a_chaotic_loop(self.graph, self.copies(inputs).inputs, self.precision)
+        except tf.errors.OpError:
+            return False
 
 
 def why_only_xla_may_run(error: BaseException) -> str:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import time
+
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._trial import compile_errors, narrowing
-from keras_xla_guard._trial.comparison import Digest
+from keras_xla_guard._graph.ir import LOOPS, within
+from keras_xla_guard._rewrite.checks import NOT_FINITE
+from keras_xla_guard._trial import compile_errors, narrowing, not_finite
+from keras_xla_guard._trial.comparison import Digest, disagreements
 from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
@@ -16,6 +21,7 @@ from keras_xla_guard._trial.outcomes import (
     Outcome,
     Passed,
     PlainFails,
+    PlainNotFinite,
 )
 from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
 
@@ -25,11 +31,16 @@ NO_MEMORY_TO_COMPARE = Failed(
 )
 
 
+# Enough to meet every op of a loop's body with a state that the loop has made.
+_ITERATIONS_OF_A_BODY_TEST = 3
+
+
 def run_trial(
     executable: Executable, region: Region, inputs: list[tf.Tensor], compares: bool, needs_xla: bool
 ) -> Outcome:
     """With `needs_xla`, the script runs under XLA unguarded, so it may use ops that plain lacks."""
     reference, expected, unverified_because = Reference.of(region), None, ""
+    start = time.perf_counter()
     try:
         # Plain goes first: its errors are the user's, and on some of them XLA would abort.
         expected = reference.digests(inputs) if compares else None
@@ -37,20 +48,73 @@ def run_trial(
         unverified_because = why_only_xla_may_run(error)
         if not isinstance(error, OUT_OF_MEMORY_ERRORS) and not (unverified_because and needs_xla):
             return PlainFails(error.message)
+    plain_seconds = time.perf_counter() - start
     outcome, actual = _run_in_xla(executable, region, inputs, reference, expected is not None)
-    if isinstance(outcome, Failed):
-        is_users = not compares and outcome.fault is not Fault.OUT_OF_MEMORY
-        return (_plain_failure(reference, inputs) if is_users else None) or outcome
     if expected is None:
-        return Passed(outcome.outputs, unverified_because)
+        if isinstance(outcome, Passed):
+            return Passed(outcome.outputs, unverified_because)
+        may_be_users = not compares and outcome.fault in (
+            Fault.COMPILE_ERROR,
+            Fault.UNMET_CONDITION,
+        )
+        return (_plain_failure(reference, inputs) if may_be_users else None) or outcome
     try:
-        suspects = reference.suspects(inputs, expected, actual)
-        if not suspects:
-            return outcome
-        wrong = narrowing.find_wrong_op(region, inputs, executable.plan, expected, suspects)
+        if isinstance(outcome, Passed):
+            wrong = _mismatch(executable, region, inputs, expected, actual)
+            return wrong or Passed(outcome.outputs, plain_seconds=plain_seconds)
+        if outcome.fault is Fault.NOT_FINITE:
+            return _held_back(executable, region, inputs, expected)
     except OUT_OF_MEMORY_ERRORS:
         return NO_MEMORY_TO_COMPARE
-    return wrong or outcome
+    return outcome
+
+
+def _held_back(
+    executable: Executable, region: Region, inputs: list[tf.Tensor], expected: list[Digest]
+) -> Failed | PlainNotFinite:
+    found = not_finite.explain(region, inputs, executable.plan, expected)
+    if isinstance(found, Failed) or region.written:
+        return found
+    outputs = region.run_compiled(inputs)[0]
+    wrong = _mismatch(executable, region, inputs, expected, [Digest.of(each) for each in outputs])
+    return wrong or dataclasses.replace(found, outputs=outputs)
+
+
+def _mismatch(
+    executable: Executable,
+    region: Region,
+    inputs: list[tf.Tensor],
+    expected: list[Digest],
+    actual: list[Digest],
+) -> Failed | None:
+    reference = Reference.of(region)
+    if not disagreements(expected, actual, reference.precision):
+        return None
+    pairs = zip(expected, actual, strict=True)
+    is_whole = region.requirements.most_iterations is None
+    if is_whole and any(got.not_finite - want.not_finite for want, got in pairs):
+        return not_finite.blame(region, inputs, executable.plan, expected)
+    if is_whole and reference.is_chaotic(inputs):
+        return _wrong_body(executable, region, inputs)
+    suspects = reference.suspects(inputs, expected, actual)
+    if not suspects:
+        return None
+    if not is_whole:
+        loops = [node for node in region.plan.nodes if any(n.op in LOOPS for n in within([node]))]
+        return Failed(Fault.WRONG_RESULT, "Its first iterations differed from plain's.", loops[0])
+    return narrowing.find_wrong_op(region, inputs, executable.plan, expected, suspects)
+
+
+def _wrong_body(executable: Executable, region: Region, inputs: list[tf.Tensor]) -> Failed | None:
+    """A chaotic loop ends anywhere, right or wrong. Its first iterations still have to agree."""
+    # XLA has the final size of a growing array from the start, so a shorter loop cannot agree.
+    if any(node.op == "TensorListReserve" and node.rewrite for node in region.plan.walk()):
+        return None
+    outcome = run_trial(
+        executable, region.shortened(_ITERATIONS_OF_A_BODY_TEST), inputs, True, False
+    )
+    is_wrong = isinstance(outcome, Failed) and outcome.fault is Fault.WRONG_RESULT
+    return outcome if isinstance(outcome, Failed) and is_wrong else None
 
 
 def _run_in_xla(
@@ -66,11 +130,11 @@ def _run_in_xla(
             return too_large, []
         copies = reference.copies(inputs)
         outputs, flag = region.run_compiled(copies.inputs)
+        if flag == NOT_FINITE:
+            return Failed(Fault.NOT_FINITE, "", may_be_chance=True), []
         if flag:
-            detail, owner = (
-                "Its form for XLA does not cover these inputs.",
-                region.lowered.owner_of(flag),
-            )
+            detail = "Its form for XLA does not cover these inputs."
+            owner = region.lowered.owner_of(flag)
             return Failed(Fault.UNMET_CONDITION, detail, owner, may_be_chance=True), []
         return Passed(outputs), copies.digests(outputs) if wants_digests else []
     except OUT_OF_MEMORY_ERRORS:

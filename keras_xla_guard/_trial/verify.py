@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ import tensorflow as tf
 from keras_xla_guard._build.executable import Executable, compile_step
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region, ShapeKey
+from keras_xla_guard._diagnose.obstacles import finding_at
 from keras_xla_guard._diagnose.target import is_present
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.layout import Layout
@@ -24,7 +26,14 @@ from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
-from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault, Passed, PlainFails
+from keras_xla_guard._trial.outcomes import (
+    OUT_OF_MEMORY_ERRORS,
+    Failed,
+    Fault,
+    Passed,
+    PlainFails,
+    PlainNotFinite,
+)
 from keras_xla_guard._trial.reference import why_only_xla_may_run
 from keras_xla_guard._trial.rehearsal import rehearse
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
@@ -42,6 +51,13 @@ class Depth(enum.Enum):
     COMPARE = enum.auto()
 
 
+class Occasion(enum.Enum):
+    NEW_SHAPES = enum.auto()
+    # These two are for shapes that are approved already.
+    SPOT_CHECK = enum.auto()
+    HELD_BACK = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     depth: Depth
@@ -55,6 +71,7 @@ class Request:
     can_replan: bool = True
     # How many batches a failure that may be chance must show on.
     chances: int = 3
+    occasion: Occasion = Occasion.NEW_SHAPES
 
 
 class Decision(enum.Enum):
@@ -76,6 +93,8 @@ class Verdict:
     approvals: tuple[tuple[Region, list[tf.Tensor]], ...]
     # What plain TensorFlow has raised on these inputs, if anything.
     plain_error: str
+    # What the plain results took, which a spot check will take again.
+    plain_seconds: float = 0.0
 
 
 def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
@@ -94,7 +113,10 @@ def verify_and_mend(
     verdict = verify(executable, snapshot, request)
     while verdict.decision is Decision.RETRY:
         executable = compile_step(executable.prepared, verdict.policy, executable)
-        latest = verify(executable, snapshot, dataclasses.replace(request, history=verdict.history))
+        request = dataclasses.replace(
+            request, history=verdict.history, occasion=Occasion.NEW_SHAPES
+        )
+        latest = verify(executable, snapshot, request)
         verdict = dataclasses.replace(
             latest,
             findings=verdict.findings + latest.findings,
@@ -122,7 +144,9 @@ class _Verification:
         self._approvals: list[tuple[Region, list[tf.Tensor]]] = []
         # Regions that have compiled, and wait for the comparison of the whole step.
         self._compiled: dict[Region, list[tf.Tensor]] | None = None
-        self._plain_error = ""
+        self._plain_error, self._plain_seconds = "", 0.0
+        self._is_plain_step_finite = self._has_flagged = False
+        self._is_recheck = request.occasion is not Occasion.NEW_SHAPES
         # XLA goes unverified only where the step may have no other way to run.
         self._plain_can_run = request.has_run_plain
 
@@ -136,17 +160,20 @@ class _Verification:
             self._examples,
             tuple(self._approvals),
             self._plain_error,
+            self._plain_seconds,
         )
 
     def run(self) -> None:
         if self._snapshot.region_inputs:
             self._try_kept(self._snapshot.region_inputs)
             return
-        whole = self._run_plain_step()
+        start, whole = time.perf_counter(), self._run_plain_step()
+        self._plain_seconds = time.perf_counter() - start
+        self._is_plain_step_finite = whole is not None and whole.is_finite
         if self._plain_error:
             self._depth = Depth.NOTE
         self._plain_can_run |= whole is not None
-        if whole is None:
+        if whole is None or self._request.occasion is Occasion.HELD_BACK:
             self._rehearse(self._arguments)
         elif self._executable.layout is Layout.GATED:
             self._try_behind_gates(whole)
@@ -168,11 +195,15 @@ class _Verification:
 
     def _try_as_one(self, whole: WholeStep) -> None:
         compiled = self._compiled = {}
-        self._rehearse(self._arguments)
+        if not self._is_recheck:
+            self._rehearse(self._arguments)
         self._compiled = None
-        if not compiled:
+        is_ready = self._is_recheck or self._is_ready_but_for(compiled)
+        if not (compiled or self._is_recheck or self._has_flagged):
             return
-        if self._is_ready_but_for(compiled) and self._agrees(whole, None):
+        if is_ready and self._agrees(whole, Gates(self._prepared.target.host)):
+            for region in self._history:
+                self._update(region, chance_failures=0)
             for region, inputs in compiled.items():
                 self._approve(region, inputs)
             return
@@ -185,9 +216,9 @@ class _Verification:
         gates = Gates(self._prepared.target.host)
         if not self._agrees(whole, gates):
             whole.check_import()
-        self._try_kept(gates.take_misses(self._history))
+        self._try_kept([each[:2] for each in gates.take_kept(self._history)])
 
-    def _agrees(self, whole: WholeStep, gates: Gates | None) -> bool:
+    def _agrees(self, whole: WholeStep, gates: Gates) -> bool:
         """Any other error is the guard's own, since the plain step has run."""
         try:
             return whole.agrees_with(self._executable, gates)
@@ -221,7 +252,11 @@ class _Verification:
         self, region: Region, inputs: list[tf.Tensor], wants_outputs: bool
     ) -> list[tf.Tensor] | None:
         self._examples[region], key = inputs, region.key(inputs)
-        outputs = None if self._history[region].is_decided(key) else self._try(region, key, inputs)
+        history, outputs = self._history[region], None
+        if self._is_recheck and key in history.approved and self._depth is Depth.COMPARE:
+            return self._run_trial(region, key, inputs)
+        if not history.is_decided(key):
+            outputs = self._try(region, key, inputs)
         if outputs is not None or not wants_outputs:
             return outputs
         copies = Copies.for_region(region, inputs)
@@ -261,37 +296,91 @@ class _Verification:
             outcome = NO_MEMORY_TO_COMPARE
         if isinstance(outcome, Failed):
             self._fail(region, key, outcome)
+        elif isinstance(outcome, PlainNotFinite):
+            self._meet_plain_nans(region, outcome)
+            if outcome.outputs is not None:
+                self._approve(region, inputs)
         elif isinstance(outcome, PlainFails):
             self._plain_error = outcome.message
         elif self._compiled is not None:
             self._compiled[region] = inputs
         else:
+            self._plain_seconds += outcome.plain_seconds
+            self._update(region, chance_failures=0)
             if outcome.unverified_because:
                 self._findings.append(Finding("not-verified", detail=outcome.unverified_because))
             self._approve(region, inputs)
-        return outcome.outputs if isinstance(outcome, Passed) else None
+        return outcome.outputs if isinstance(outcome, Passed | PlainNotFinite) else None
 
     def _approve(self, region: Region, inputs: list[tf.Tensor]) -> None:
         approved, key = self._history[region].approved, region.key(inputs)
+        if key in approved:
+            return
         if len(approved) == 2:
             self._findings.append(Finding("recompiled", detail=_what_changed(key, min(approved))))
         self._update(region, approved=approved | {key})
         self._approvals.append((region, inputs))
 
+    def _meet_plain_nans(self, region: Region, outcome: PlainNotFinite) -> None:
+        policy, history = self._executable.policy, self._history[region]
+        if self._is_plain_step_finite:
+            # They start between regions, from values that XLA has rounded in its own way.
+            if self._catch(region, Failed(Fault.NOT_FINITE, "")) and self._request.can_replan:
+                detail = "Its rounding keeps leading to NaN or infinity."
+                raise _Replan(policy.giving_up(self._prepared.graph.walk(), detail))
+        elif outcome.infinities and (history.has_met_infinities or not self._is_recheck):
+            if self._request.can_replan:
+                raise _Replan(
+                    dataclasses.replace(policy, infinities=policy.infinities | outcome.infinities)
+                )
+        elif outcome.infinities:
+            self._update(region, has_met_infinities=True)
+        else:
+            self._findings.append(Finding("plain-not-finite"))
+
+    def _catch(self, region: Region, failure: Failed) -> bool:
+        """Notes a NaN of XLA's own making. Returns whether the region has made one before."""
+        is_repeat = self._history[region].has_made_nans or self._request.chances == 1
+        self._update(region, has_made_nans=True)
+        if not is_repeat and failure.culprit is None:
+            self._findings.append(Finding("not-finite-caught"))
+        elif not is_repeat and failure.culprit is not None:
+            caught = finding_at(
+                "not-finite-caught", failure.culprit, failure.detail, failure.evidence
+            )
+            self._findings.append(caught)
+        return is_repeat
+
+    def _is_certain(self, region: Region, failure: Failed) -> bool:
+        """Whether `failure` calls for a change of plan."""
+        fault, occasion = failure.fault, self._request.occasion
+        if fault is Fault.NOT_FINITE and self._compiled is not None:
+            self._has_flagged = True  # Only a comparison with the region's plain form can tell.
+            return False
+        if fault is Fault.OUT_OF_MEMORY and self._is_recheck:
+            return False
+        # The step itself meets a flag that is down, and is then looked into.
+        if fault in (Fault.NOT_FINITE, Fault.UNMET_CONDITION) and occasion is Occasion.SPOT_CHECK:
+            return False
+        if fault is Fault.NOT_FINITE:
+            return self._catch(region, failure)
+        if not failure.may_be_chance or (fault is Fault.UNMET_CONDITION and self._is_recheck):
+            return True
+        self._update(region, chance_failures=self._history[region].chance_failures + 1)
+        return self._history[region].chance_failures >= self._request.chances
+
     def _fail(self, region: Region, key: ShapeKey, failure: Failed) -> None:
-        failures = self._history[region].chance_failures + failure.may_be_chance
-        self._update(region, chance_failures=failures)
-        if failure.may_be_chance and failures < self._request.chances:
+        if not self._is_certain(region, failure):
             return
         executable = self._executable
-        policy = retreat(
-            self._prepared.graph, executable.policy, executable.plan, region.plan, failure
-        )
+        graph, plan = self._prepared.graph, executable.plan
+        policy = retreat(graph, executable.policy, plan, region.plan, failure)
         if policy is not None and self._request.can_replan:
             raise _Replan(policy)
         if failure.fault is Fault.OUT_OF_MEMORY:
             self._refuse(region, key, Finding("out-of-memory", detail=failure.detail))
         else:
+            self._update(region, approved=frozenset())
             self._close(region, Finding("region-plain", detail=failure.detail))
 
     def _split_off_what_varies(

@@ -16,8 +16,9 @@ from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph, Value, written_handles
 from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._rewrite.prepare import Prepared
-from keras_xla_guard._trial.comparison import Digest, Precision
+from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
 from keras_xla_guard._trial.reference import Reference
 
 
@@ -55,6 +56,7 @@ class WholeStep:
         dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
         self._reference = Reference(
             lambda inputs, optimized: self._caller(optimized or plain.has_run)(inputs),
+            graph,
             dtypes,
             [index for index in dtypes if Value(graph.args[index]) in written and dtypes[index]],
             constants=(),
@@ -62,9 +64,14 @@ class WholeStep:
         )
         self._expected = self._reference.digests(inputs)
 
-    def agrees_with(self, executable: Executable, gates: Gates | None) -> bool:
+    @property
+    def is_finite(self) -> bool:
+        return not any(digest.not_finite for digest in self._expected)
+
+    def agrees_with(self, executable: Executable, gates: Gates) -> bool:
         """Runs the program that real steps will run. `gates` get what its regions leave behind."""
-        program, tables = executable.program, gates.handles if gates else []
+        program = executable.program
+        tables = gates.handles if program.takes_tables else []
         statuses = []
 
         def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -73,9 +80,14 @@ class WholeStep:
             return outputs
 
         actual = self._digests(run)
-        if statuses[0] and not program.takes_tables:
+        if statuses[0] and executable.layout is not Layout.GATED:
             return False
-        return not self._reference.suspects(self._inputs, self._expected, actual)
+        reference = self._reference
+        if not disagreements(self._expected, actual, reference.precision):
+            return True
+        # Behind gates, every region has run plain. Otherwise a chaotic loop could hide anything.
+        is_chaotic = executable.layout is not Layout.GATED and reference.is_chaotic(self._inputs)
+        return not is_chaotic and not reference.suspects(self._inputs, self._expected, actual)
 
     def check_import(self) -> None:
         """Without Grappler, the imported graph runs the same kernels as the user's function."""

@@ -82,6 +82,28 @@ def test_a_check_still_raises(name, batches):
     assert only_function(step).regions == 1 and only_function(step).verified
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda x, n: tf.gather(x, tf.range(n) + 1),
+        lambda x, n: tf.gather(x, [0, 1, 3]),
+        lambda x, n: x + tf.cast(n // (n - 3), x.dtype),
+        lambda x, n: tf.tensor_scatter_nd_add(x, [[n]], [1.0]),
+        lambda x, n: x + x[n],
+    ],
+)
+def test_a_check_on_shapes_raises_in_a_branch_first_taken_later(bad):
+    def step(x, flag):
+        return tf.cond(flag, lambda: bad(x, tf.shape(x)[0]), lambda: x)
+
+    guarded = guard(
+        step, mode="xla", input_signature=[tf.TensorSpec([None]), tf.TensorSpec([], bool)]
+    )
+    assert_close(guarded(TABLE, False), TABLE)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        guarded(TABLE, True)
+
+
 def test_a_check_on_shapes_raises_for_a_new_shape():
     def add(x, y):
         tf.debugging.assert_equal(tf.shape(x), tf.shape(y))

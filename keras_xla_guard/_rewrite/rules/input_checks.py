@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._diagnose import hazards
+from keras_xla_guard._graph.evaluate import static_value
+from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, require_rank, rule
 from keras_xla_guard._rewrite.templates import Declined, require
 
 
 def takes_data(site: Site) -> bool:
-    """Not so for arithmetic on shapes, which the trial of each shape settles."""
-    return site.obstacle is None and not all(v in site.knowledge for v in site.node.inputs)
+    """Not so for constants, on which TensorFlow's own checks have passed as the step is planned.
+
+    Shapes count as data: a trial never enters a branch that its batch does not take.
+    """
+    node = site.node
+    return site.obstacle is None and (not node.dtypes or static_value(Value(node)) is None)
 
 
-def indexes_with_data(site: Site) -> bool:
-    place = 0 if site.node.op == "ScatterNd" else 1
-    return site.obstacle is None and site.node.inputs[place] not in site.knowledge
+def divides_by_data(site: Site) -> bool:
+    divisor = static_value(site.node.inputs[1]) if site.node.dtypes[0].is_integer else 1
+    return site.obstacle is None and (divisor is None or not np.all(divisor))
 
 
 def in_range(indices: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
@@ -40,7 +47,7 @@ def _check_or_zero(op: Op, result: tf.Tensor, is_valid: tf.Tensor, leading: int)
     return tf.where(is_valid, result, tf.zeros_like(result))
 
 
-@rule("GatherV2", "Gather", "ResourceGather", finding="", when=indexes_with_data)
+@rule("GatherV2", "Gather", "ResourceGather", finding="", when=takes_data)
 def check_gather(op: Op, params: tf.Tensor, indices: tf.Tensor, *given: tf.Tensor) -> tf.Tensor:
     batch_dims = op.attr("batch_dims", 0)
     axis = given[0] if given else batch_dims
@@ -62,7 +69,7 @@ def _points_in_range(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return tf.reduce_all(in_range(indices, shape[: tf.shape(indices)[-1]]), -1)
 
 
-@rule("GatherNd", "ResourceGatherNd", finding="", when=indexes_with_data)
+@rule("GatherNd", "ResourceGatherNd", finding="", when=takes_data)
 def check_gather_nd(op: Op, params: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     is_valid = _points_in_range(indices, _shape(params))
     return _check_or_zero(op, op.keep(params, indices)[0], is_valid, 0)
@@ -74,7 +81,7 @@ def check_gather_nd(op: Op, params: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     *(f"ResourceScatter{kind}" for kind in ("Update", "Add", "Sub", "Mul", "Div", "Max", "Min")),
     "ScatterNd",
     finding="",
-    when=indexes_with_data,
+    when=takes_data,
 )
 def check_scatter(op: Op, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """A GPU drops an update with a bad index, as XLA does."""
@@ -105,7 +112,7 @@ def check_segment_ids(op: Op, data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor)
     return op.keep(data, ids, count)
 
 
-@rule("ReverseSequence", finding="", when=indexes_with_data)
+@rule("ReverseSequence", finding="", when=takes_data)
 def check_lengths(op: Op, x: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
     require(in_range(lengths, tf.shape(x)[op.attr("seq_dim")] + 1))
     return op.keep(x, lengths)
@@ -125,7 +132,7 @@ def check_labels(op: Op, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor
 @rule(
     *"Div FloorDiv FloorMod Mod TruncateDiv TruncateMod".split(),
     finding="",
-    when=lambda site: site.node.dtypes[0].is_integer and indexes_with_data(site),
+    when=divides_by_data,
 )
 def check_divisor(op: Op, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
     require(tf.not_equal(y, 0))

@@ -1,0 +1,22 @@
+"""Reads and makes variables by their bare handles."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+
+
+def read(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    with tf.device(handle.device):
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+
+
+def new_variable(content: tf.Tensor, device: str) -> tf.Tensor:
+    """It shares the memory of `content` until something writes to it."""
+    with tf.device(device):
+        handle = tf.raw_ops.VarHandleOp(
+            dtype=content.dtype, shape=content.shape, shared_name=tf_internals.anonymous_name()
+        )
+        tf.raw_ops.AssignVariableOp(resource=handle, value=content)
+    return handle

@@ -1,0 +1,167 @@
+"""Lowers a region's flag if XLA would put a NaN or an infinity into a variable or a result.
+
+Checking every new weight and moment would double the optimizer's memory traffic. So the check
+moves back through arithmetic in which XLA can make no NaN that plain would not, and lands on the
+gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value
+from keras_xla_guard._rewrite.checks import FINITE_CHECK
+from keras_xla_guard._rewrite.context import Context, FiniteCheck
+from keras_xla_guard._rewrite.signs import Signs
+from keras_xla_guard._rewrite.templates import splice
+
+# From finite inputs these give a finite result, short of an overflow that plain has too. From any
+# other input they give none, so checking their inputs raises no false alarm.
+_SAFE = frozenset(
+    """Abs Add AddN AddV2 BroadcastTo Cast EnsureShape ExpandDims Identity Mul Neg Reshape Square
+    Squeeze Sub Transpose""".split()
+)
+_GIVEN = ("ReadVariableOp", "Const")
+# Smaller tensors are joined, since each reduction is a kernel of its own.
+_LARGEST_JOINED = 4096
+
+
+def check_finite(graph: Graph, context: Context) -> None:
+    wanted = context.requirements.finite
+    if wanted is None:
+        return
+    for inner in list(graph.graphs()):
+        is_outermost = inner is graph
+        results = [graph.results[place] for place in wanted.results] if is_outermost else []
+        trusts_arguments = is_outermost and wanted.trusts_inputs
+        checker = _Checker(inner, wanted, trusts_arguments, bool(context.requirements.padded))
+        for value in results:
+            checker.cover(value, value.node)
+        for node in [node for node in inner.nodes if op_types.writes_a_variable(node.op)]:
+            checker.cover_write(node)
+        checker.add_check()
+
+
+class _Checker:
+    def __init__(
+        self, graph: Graph, wanted: FiniteCheck, trusts_arguments: bool, has_padding: bool
+    ) -> None:
+        self._has_padding = has_padding
+        self._graph, self._wanted, self._trusts_arguments = graph, wanted, trusts_arguments
+        self._signs, self._builder = Signs(graph), Builder(graph.nodes, rule=FINITE_CHECK)
+        self._seen: set[Value] = set()
+        self._checked: list[Value] = []
+
+    def cover_write(self, write: Node) -> None:
+        old = _accumulated(write)
+        if old is not None and not self._signs_allowed(write):
+            # Once a total is NaN, as that of a metric over missing values, it is NaN in plain too.
+            if old.dtype == tf.resource:
+                old = self._builder.value(
+                    "ReadVariableOp", old, dtype=write.inputs[1].dtype, after=write.controls
+                )
+                old.node.shapes, write.controls = (
+                    [write.inputs[0].shape],
+                    [*write.controls, old.node],
+                )
+            self._checked += splice(self._builder, _unless_nan, [write.inputs[1], old])
+        else:
+            for value in write.inputs[1:]:
+                self.cover(value, write)
+
+    def cover(self, value: Value, sink: Node) -> None:
+        """`sink` is the op that writes or makes `value`."""
+        signs = self._signs_allowed(sink)
+        if signs and value.dtype.is_floating:
+            self._checked += splice(self._builder, _without_infinities, [value], signs)
+            return
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            if value not in self._seen and (value.dtype.is_floating or value.dtype.is_complex):
+                self._seen.add(value)
+                earlier = self._covered_by(value.node)
+                self._checked += [value] if earlier is None else []
+                pending += earlier or []
+
+    def _signs_allowed(self, sink: Node) -> tuple[int, ...]:
+        return tuple(sign for sign in (-1, 1) if (sink.source, sign) in self._wanted.infinities)
+
+    def _covered_by(self, node: Node) -> list[Value] | None:
+        """The values whose check makes one of `node` needless, or None if there are none."""
+        if self._is_given(node):
+            return []
+        # An embedding's gradient is far smaller before this op, which also drops any padding.
+        if node.op == "UnsortedSegmentSum" and not self._has_padding:
+            return node.inputs
+        if node.op in _SAFE or (node.op == "Sqrt" and self._signs.is_not_negative(node.inputs[0])):
+            return node.inputs
+        if node.op in ("RealDiv", "DivNoNan", "Rsqrt"):
+            if all(self._is_given(value.node) for value in node.inputs):
+                return []
+            # XLA turns (a / b) / c into a / (b * c), which may underflow.
+            is_chained = node.op != "Rsqrt" and "Div" in node.inputs[0].node.op
+            if not is_chained and self._signs.is_positive(node.inputs[-1]):
+                return node.inputs
+        return None
+
+    def _is_given(self, node: Node) -> bool:
+        """Whether plain has just the same value. A variable is checked where it is written."""
+        if node.op in ("Identity", "Cast") and node.inputs[0].node.op in _GIVEN:
+            return True
+        return node.op in _GIVEN or (node.op == ARGUMENT and self._trusts_arguments)
+
+    def add_check(self) -> None:
+        if not self._checked:
+            return
+        builder, zero = self._builder, self._builder.constant(0.0, tf.float32)
+        flat = builder.constant([-1])
+        small, totals = list[Value](), list[Value]()
+        for value in _real_parts(builder, self._checked):
+            is_small = (value.shape.num_elements() or _LARGEST_JOINED + 1) <= _LARGEST_JOINED
+            # Times zero, every finite number is 0, so that the sum cannot overflow.
+            zeros = builder.value("Mul", value, builder.constant(0, value.dtype))
+            zeros = builder.value("Reshape", builder.value("Cast", zeros, DstT=tf.float32), flat)
+            (small if is_small else totals).append(zeros)
+        axis = builder.constant(0)
+        totals += [builder.value("ConcatV2", small, axis)] if len(small) > 1 else small
+        total = builder.value("AddN", [builder.value("Sum", each, axis) for each in totals])
+        builder.node("Assert", builder.value("Equal", total, zero), [zero])
+        self._graph.tidy()
+
+
+def _real_parts(builder: Builder, values: Iterable[Value]) -> Iterator[Value]:
+    for value in values:
+        if value.dtype.is_complex:
+            yield from (
+                builder.value(op, value, Tout=value.dtype.real_dtype) for op in ("Real", "Imag")
+            )
+        else:
+            yield value
+
+
+def _accumulated(write: Node) -> Value | None:
+    """For a write that adds to a scalar variable: that variable, or the value read from it."""
+    handle, value = write.inputs[0], write.inputs[-1]
+    if handle.shape.rank != 0 or not value.dtype.is_floating:
+        return None
+    if write.op == "AssignAddVariableOp":
+        return handle
+    terms = value.node.inputs if write.op == "AssignVariableOp" and value.node.op == "AddV2" else []
+    return next(
+        (v for v in terms if v.node.op == "ReadVariableOp" and v.node.inputs == [handle]), None
+    )
+
+
+def _unless_nan(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.math.is_nan(old), tf.zeros_like(new), new)
+
+
+def _without_infinities(signs: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:
+    for sign in signs:
+        x = tf.where(tf.equal(x, tf.cast(sign * float("inf"), x.dtype)), tf.zeros_like(x), x)
+    return x

@@ -1,0 +1,123 @@
+"""Explains why the finite check has held a region back."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from keras_xla_guard._build.region import Region
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.evaluate import interpret, run_node
+from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._partition.plan import Plan
+from keras_xla_guard._partition.work import is_heavy
+from keras_xla_guard._trial import narrowing
+from keras_xla_guard._trial.bisection import first_bad_op
+from keras_xla_guard._trial.comparison import Digest, count_not_finite
+from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.evidence import evidence_of
+from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault, PlainNotFinite
+
+_MOST_CONTRIBUTORS = 12
+
+
+def explain(
+    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]
+) -> Failed | PlainNotFinite:
+    """`expected` holds the digests of the plain form's results and variables."""
+    in_plain = _not_finite_in_plain(region, expected)
+    if in_plain:
+        has_nan = any(sign == 0 for _, sign in in_plain)
+        return PlainNotFinite(frozenset(() if has_nan else in_plain))
+    return blame(region, inputs, plan, expected)
+
+
+def blame(region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]) -> Failed:
+    """For a region in which XLA has made a NaN or an infinity that plain has not."""
+    wrong = narrowing.find_wrong_op(region, inputs, plan, expected, [])
+    if wrong is not None and wrong.culprit is not None:
+        return dataclasses.replace(wrong, fault=Fault.NOT_FINITE, may_be_chance=True)
+    # Each op is right on its own, so XLA has fused some, or rounded them unluckily.
+    culprit = _first_op_with_new_nans(region, inputs, plan)
+    if culprit is None:
+        return Failed(Fault.NOT_FINITE, "", may_be_chance=True)
+    contributors = _contributors(culprit, region)
+    return Failed(
+        Fault.NOT_FINITE,
+        "XLA fuses it with the ops before it, and rounds them in another way.",
+        culprit,
+        may_be_chance=True,
+        contributors=contributors,
+        evidence=evidence_of(region, inputs, [*contributors, culprit]),
+    )
+
+
+def _not_finite_in_plain(region: Region, expected: list[Digest]) -> set[tuple[Node, int]]:
+    """The ops that write or make what the check would refuse, each with a sign or 0 for NaN."""
+    check = region.requirements.finite
+    assert check is not None
+    outputs, found = region.plan.outputs, set()
+    for place in check.results:
+        found |= {(outputs[place].node, sign) for sign in expected[place].not_finite}
+    for index, digest in zip(region.written, expected[len(outputs) :], strict=True):
+        writers = _writers(Graph([], region.plan.nodes, []), region.inputs[index])
+        found |= {(node, sign) for sign in digest.not_finite for node in writers}
+    return found - check.infinities
+
+
+def _writers(graph: Graph, handle: Value) -> list[Node]:
+    found = []
+    for node in graph.nodes:
+        if op_types.writes_a_variable(node.op) and handle in node.inputs:
+            found.append(node)
+        for body in node.bodies:
+            pairs = zip(body.args, node.operands, strict=True)
+            found += [
+                n for arg, each in pairs if each == handle for n in _writers(body, Value(arg))
+            ]
+    return found
+
+
+def _first_op_with_new_nans(region: Region, inputs: list[tf.Tensor], plan: Plan) -> Node | None:
+    in_plain: dict[Value, int] = {}
+
+    def note(node: Node, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        outputs = run_node(node, tensors)
+        in_plain.update(zip(node.source.outputs, map(count_not_finite, outputs), strict=True))
+        return outputs
+
+    def has_no_new_nans(part: Region, tensors: list[tf.Tensor]) -> bool:
+        try:
+            outputs = part.run_compiled(tensors)[0]
+        except OUT_OF_MEMORY_ERRORS:
+            raise
+        except tf.errors.OpError:
+            return True
+        pairs = zip(part.plan.outputs, map(count_not_finite, outputs), strict=True)
+        new = [value for value, count in pairs if count > in_plain[value]]
+        # Further on, the NaN may have gone into a variable and left no result behind.
+        written = (
+            tf.raw_ops.ReadVariableOp(resource=tensors[i], dtype=part.variable_dtypes[i])
+            for i in part.written
+        )
+        return not new and not any(map(count_not_finite, written))
+
+    with tf.device(region.plan.colour.device):
+        interpret(region.graph, Copies.for_region(region, inputs).inputs, note)
+        whole = region.part(region.plan.nodes, region.plan.outputs)
+        if has_no_new_nans(whole, Copies.for_region(whole, inputs).inputs):
+            return None
+        return first_bad_op(region, inputs, has_no_new_nans, plan.padded_values)
+
+
+def _contributors(culprit: Node, region: Region) -> tuple[Node, ...]:
+    """The cheap ops that lead up to `culprit`, in the order in which they run."""
+    own, found = set(region.plan.nodes), [culprit]
+    for node in found:
+        for other in node.inputs:
+            each = other.node
+            is_cheap = not (each.bodies or each.is_stateful or is_heavy(each))
+            if each in own and is_cheap and other.dtype.is_floating and each not in found:
+                found += [each] * (len(found) <= _MOST_CONTRIBUTORS)
+    return tuple(node for node in region.plan.nodes if node in found[1:])
