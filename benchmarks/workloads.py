@@ -123,11 +123,11 @@ def changing_lengths(rng: Rng) -> Job:
 
 
 def wide_dense(rng: Rng) -> Job:
-    return _dense_classifier(rng, batch=256, features=784, widths=(1024, 1024, 1024), dropout=0.2)
+    return dense_classifier(rng, batch=256, features=784, widths=(1024, 1024, 1024), dropout=0.2)
 
 
 def tiny_dense(rng: Rng) -> Job:
-    return _dense_classifier(rng, batch=32, features=20, widths=(64, 32), dropout=0.0)
+    return dense_classifier(rng, batch=32, features=20, widths=(64, 32), dropout=0.0)
 
 
 def mobilenet(rng: Rng) -> Job:
@@ -194,7 +194,7 @@ def _dense_stack(
     return x
 
 
-def _dense_classifier(
+def dense_classifier(
     rng: Rng, batch: int, features: int, widths: tuple[int, ...], dropout: float
 ) -> Job:
     inputs = keras.Input((features,))

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from keras_xla_guard._cache.folder import enable_cache
     from keras_xla_guard._entry.api import guard, report, unguard
     from keras_xla_guard._entry.callback import XlaGuard
     from keras_xla_guard._entry.explain import explain
@@ -17,6 +18,7 @@ __all__ = [
     "StrictModeError",
     "XlaGuard",
     "XlaGuardedModel",
+    "enable_cache",
     "explain",
     "guard",
     "outside_compilation",
@@ -28,6 +30,7 @@ _MODULES = {
     "StrictModeError": "_report.report",
     "XlaGuard": "_entry.callback",
     "XlaGuardedModel": "_entry.guarded_model",
+    "enable_cache": "_cache.folder",
     "explain": "_entry.explain",
     "guard": "_entry.api",
     "outside_compilation": "_entry.outside",

@@ -12,6 +12,8 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 import keras
 
+from keras_xla_guard._cache.folder import as_folder
+
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mode": ("auto", "xla", "strict", "off"),
     "determinism": ("auto", "relax", "keep"),
@@ -116,8 +118,4 @@ def _max_shapes(value: Any) -> int:
 
 
 def _cache_dir(value: Any) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise TypeError(f"`cache_dir` must be a folder's path or None. Received: {value!r}")
-    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    return None if value is None else as_folder(value, "cache_dir")

@@ -5,6 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import keras  # noqa: E402
 import pytest  # noqa: E402
 import tensorflow as tf  # noqa: E402
+from support import forget_this_process  # noqa: E402
 
 from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
@@ -29,20 +30,20 @@ def determinism():
 
 
 @pytest.fixture(autouse=True)
-def _no_memory_of_other_tests(monkeypatch):
-    monkeypatch.setattr("keras_xla_guard._choose.memory._in_process", {})
+def _no_memory_of_other_tests():
+    forget_this_process()
 
 
 @pytest.fixture
 def compiled_nodes(monkeypatch):
     """All the nodes that XLA is given."""
-    seen, run = [], Region.run_compiled
+    seen, run = [], Region.with_cached_code
 
-    def spy(self, inputs):
+    def spy(self, call):
         seen.extend(self.lowered.graph.walk())
-        return run(self, inputs)
+        return run(self, call)
 
-    monkeypatch.setattr(Region, "run_compiled", spy)
+    monkeypatch.setattr(Region, "with_cached_code", spy)
     return seen
 
 

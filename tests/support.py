@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard import guard, report
+from keras_xla_guard._choose import memory
 
 # Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
 RETREATS = {"guard-fault", "region-plain", "compile-error", "wrong-result"}
@@ -152,3 +153,9 @@ def run_python(code, *arguments, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
+
+
+def forget_this_process():
+    """What earlier models have taught the guard, as if the process were new."""
+    for each in (memory._in_process, memory._architectures, memory._accounts):
+        each.clear()

@@ -79,6 +79,9 @@ class Gates:
             key: serial for key, serial in self._approved.items() if key not in revoked
         }
 
+    def reopen(self, region: Region) -> None:
+        self._set([region.serial], Mark.UNKNOWN)
+
     def _set(self, keys: list[int], mark: Mark) -> None:
         with tf.device(self.host):
             marks = tf.constant([int(mark)] * len(keys), tf.int64)

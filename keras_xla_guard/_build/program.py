@@ -72,10 +72,10 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
     outputs = {value: index for index, value in enumerate(region.plan.outputs)}
     taken = [arguments[region.inputs[index]] for index in region.lowered.used]
     given = [*(outputs[value] for value in graph.results), -1]
-    launch = region.launch.call
+    launch, parameters = region.launch.call, region.parameters
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        results = launch([inputs[index] for index in taken])
+        results = launch([inputs[index] for index in taken] + parameters)
         return [results[index] for index in given]
 
     return run
@@ -165,6 +165,7 @@ class _Assembler:
         builder = Builder(graph.nodes, device=region.plan.colour.device)
         self.calls.append(region.xla)
         taken = [inputs[index] for index in region.lowered.used]
+        taken += [builder.constant(each) for each in region.lowered.parameters]
         if region.requirements.takes_flag and self.flag is not None:
             taken.append(self.flag)
         call = region.definition.call_node(builder, taken, after)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from keras_xla_guard._cache.folder import machine_code
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._diagnose.target import is_present
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function, launcher
 from keras_xla_guard._graph.ir import Node, Value, written_handles
-from keras_xla_guard._graph.variables import large_tables, variable_dtypes
+from keras_xla_guard._graph.variables import copyable_variables, variable_dtypes
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.checks import FLAG_DTYPE
@@ -26,6 +29,7 @@ from keras_xla_guard._rewrite.context import Requirements
 from keras_xla_guard._rewrite.loop_bounds import cut_loops_short
 from keras_xla_guard._rewrite.lower import lower
 
+Result = TypeVar("Result")
 _serials = itertools.count(1)
 # Op determinism is one switch for the whole process.
 _determinism_lock = threading.Lock()
@@ -64,13 +68,13 @@ class Region:
 
     @functools.cached_property
     def copyable_variables(self) -> dict[int, tf.DType]:
-        """Those of which a snapshot can afford a copy."""
-        tables = large_tables(self.graph)
-        return {
-            index: dtype
-            for index, dtype in self.variable_dtypes.items()
-            if dtype is not None and Value(self.graph.args[index]) not in tables
-        }
+        return copyable_variables(self.graph)
+
+    @functools.cached_property
+    def parameters(self) -> list[tf.Tensor]:
+        device = self.plan.colour.device
+        with tf.device(device if is_present(device) else None):
+            return [tf.identity(tf.constant(each)) for each in self.lowered.parameters]
 
     @functools.cached_property
     def xla(self) -> Function:
@@ -95,7 +99,10 @@ class Region:
         plan = dataclasses.replace(self.plan, nodes=nodes, outputs=outputs)
         padded = self.requirements.padded.intersection(plan.walk())
         requirements = Requirements(
-            self.requirements.device_type, padded, self.requirements.unrewritten
+            self.requirements.device_type,
+            padded,
+            self.requirements.unrewritten,
+            ends_loops_at_nan=True,
         )
         return Region(plan, requirements)
 
@@ -111,6 +118,12 @@ class Region:
             tuple(inputs[index].numpy().tobytes() for index in self.lowered.constants),
         )
 
+    def code_name(self, key: ShapeKey) -> str:
+        """The same for any region that runs the same machine code."""
+        shapes = [str(value.shape) for value in self.inputs]
+        digest = hashlib.sha256(repr((shapes, key)).encode()).hexdigest()
+        return f"{self.definition.name}_{digest[:16]}"
+
     def has_an_empty_input(self, inputs: list[tf.Tensor]) -> bool:
         """XLA often mishandles one. An input that is empty in the trace too does not count."""
         unsized = [index for index in self.unsized if index not in self.lowered.constants]
@@ -123,7 +136,7 @@ class Region:
     def xla_inputs(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """What the form for XLA takes when it runs on its own."""
         flag = [tf.constant(0, FLAG_DTYPE)] if self.requirements.takes_flag else []
-        return [inputs[index] for index in self.lowered.used] + flag
+        return [inputs[index] for index in self.lowered.used] + self.parameters + flag
 
     def run_plain(self, inputs: list[tf.Tensor], optimized: bool) -> list[tf.Tensor]:
         with tf.device(self.plan.colour.device):
@@ -132,6 +145,11 @@ class Region:
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         """The settings under which XLA takes this region."""
         return _determinism_off() if self.plan.colour.is_relaxed else contextlib.nullcontext()
+
+    def with_cached_code(self, run: Callable[[], Result]) -> Result:
+        """For a call that may have XLA compile this region."""
+        cache, compiler = machine_code(), tf.version.GIT_VERSION + tf.__version__
+        return cache.compile(self.definition.name, compiler, run) if cache else run()
 
     def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], int]:
         """Returns the outputs, and the number of a check that has failed or else 0."""

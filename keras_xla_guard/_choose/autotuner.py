@@ -77,8 +77,8 @@ class Autotuner:
     def prepare(self, challenger: Choice) -> None:
         self.challenger, self.state = challenger, State.PREPARING
 
-    def start_race(self) -> None:
-        self._race, self.state = Race(), State.RACING
+    def start_race(self, champion_seconds: float = 0.0) -> None:
+        self._race, self.state = Race(champion_seconds), State.RACING
 
     def drop_challenger(self) -> None:
         self._cross_off(unusable=self.search.unusable | {self.challenger})

@@ -15,7 +15,7 @@ from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
 
 # Below this, launching a region costs about what fusing its ops saves.
-_LEAST_WORK = 6
+_LEAST_WORK, _LEAST_WORK_IN_A_LOOP = 6, 40
 
 
 def _matching(pattern: str) -> Callable[[Prepared], list[Node]]:
@@ -91,4 +91,10 @@ def policy_for(choice: Choice, prepared: Prepared, policy: Policy) -> Policy:
     slower = {node: prepared.obstacles.get(node, Unreported.BY_CHOICE) for node in members}
     excluded = {**slower, **policy.excluded}
     parts = later_parts(prepared) if Family.IN_PARTS in choice.families else {}
-    return dataclasses.replace(policy, excluded=excluded, least_work=_LEAST_WORK, later_parts=parts)
+    return dataclasses.replace(
+        policy,
+        excluded=excluded,
+        least_work=_LEAST_WORK,
+        least_work_in_a_loop=_LEAST_WORK_IN_A_LOOP,
+        later_parts=parts,
+    )

@@ -1,23 +1,22 @@
-"""What was decided for a graph, for the next model of that architecture in this process.
-
-An entry only saves timing and failed compilations. Every region is still verified.
-"""
+"""What was decided for a graph, for the next model of that architecture in this process."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import dataclasses
 import functools
 import hashlib
 import os
-import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_xla_guard import _host as host
 from keras_xla_guard._choose.autotuner import Search
+from keras_xla_guard._choose.budget import Account
+from keras_xla_guard._choose.choice import PLAIN, Choice
 from keras_xla_guard._compat import attributes
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._diagnose.target import Target
@@ -25,6 +24,7 @@ from keras_xla_guard._graph.ir import Graph, Node
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
+from keras_xla_guard._trial.history import Signature
 
 # What trials find, as opposed to what the user asks for or a candidate tries.
 LEARNED = ("compile-error", "wrong-result", "control-flow")
@@ -33,7 +33,10 @@ _INCIDENTAL = frozenset(
     "value seed seed2 token shared_name message template body cond branches then_branch "
     "else_branch".split()
 )
+# By the hash of a graph. `architecture_of` is cheaper, and tells whether that hash is worth making.
 _in_process: dict[str, Entry] = {}
+_architectures: set[str] = set()
+_accounts: dict[str, Account] = collections.defaultdict(Account)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,23 @@ class Entry:
     search: Search | None = None
     # Ops that failed in XLA, by their ids.
     failed: Mapping[int, Obstacle] = dataclasses.field(default_factory=dict)
+    # For each plan, the signatures for which XLA has made its machine code.
+    compiled: Mapping[Choice, frozenset[Signature]] = dataclasses.field(default_factory=dict)
+    # That code, by the name of each region and its shapes, once it has agreed with plain.
+    verified: frozenset[str] = frozenset()
+
+    def choice_at_hand(self, signature: Signature) -> Choice | None:
+        """The best plan so far, if that is plain or needs no compilation for `signature`."""
+        ready = [choice for choice, each in self.compiled.items() if signature in each]
+        fastest = self.search.fastest if self.search else None
+        if fastest is None:
+            return next(iter(ready), None)
+        return fastest if fastest == PLAIN or fastest in ready else None
+
+    def with_code(self, choice: Choice, signature: Signature, verified: Iterable[str]) -> Entry:
+        signatures = self.compiled.get(choice, frozenset()) | {signature}
+        compiled = {**self.compiled, choice: signatures}
+        return dataclasses.replace(self, compiled=compiled, verified=self.verified.union(verified))
 
     def with_failures_of(self, policy: Policy, prepared: Prepared) -> Entry:
         failed = {
@@ -78,12 +98,15 @@ def key_for(graph: Graph, target: Target, options: Options) -> str:
 
 @functools.cache
 def _machine() -> list[Any]:
-    processor = platform.processor()
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-        processor = next((line for line in lines if line.startswith("model name")), processor)
     gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [tf.__version__, keras.__version__, _own_source(), processor, cores, list(gpus)]
+    return [
+        tf.__version__,
+        keras.__version__,
+        _own_source(),
+        host.processor(),
+        host.cores(),
+        list(gpus),
+    ]
 
 
 def _own_source() -> str:
@@ -100,5 +123,18 @@ def recall(key: str) -> Entry | None:
     return _in_process.get(key)
 
 
-def remember(key: str, entry: Entry) -> None:
+def remember(key: str, architecture: str, entry: Entry) -> None:
     _in_process[key] = entry
+    _architectures.add(architecture)
+
+
+def architecture_of(op_counts: Mapping[str, int]) -> str:
+    return hashlib.sha256(repr(sorted(op_counts.items())).encode()).hexdigest()[:16]
+
+
+def knows(architecture: str) -> bool:
+    return architecture in _architectures
+
+
+def account_of(architecture: str) -> Account:
+    return _accounts[architecture]

@@ -14,7 +14,8 @@ def in_words(tuner: Autotuner, step_seconds: float, cost: float, is_recalled: bo
     shares = [tuner.search.share(choice) for choice in tuner.search.times if choice.uses_xla]
     share = min(filter(None, shares), default=None)
     if share is None:
-        return f"{chose}. {spent}."
+        untimed = ", and has not timed it against the plain graph" * tuner.champion.uses_xla
+        return f"{chose}{untimed}. {spent}."
     speed = f"{1 / share:.2f} times as fast"
     if tuner.champion == PLAIN:
         return f"{chose}: XLA was at best {speed}. {spent}."
@@ -24,8 +25,11 @@ def in_words(tuner: Autotuner, step_seconds: float, cost: float, is_recalled: bo
 
 
 def so_far(tuner: Autotuner, cost: float) -> str:
-    plans = f"{tuner.champion.name} and {tuner.challenger.name}"
-    return f"Steps are taking turns between {plans}. Start-up took {cost:.1f} s so far."
+    champion, challenger = tuner.champion.name, tuner.challenger.name
+    doing = f"Steps are taking turns between {champion} and {challenger}"
+    if tuner.state is State.PREPARING:
+        doing = f"Steps are running on {champion} while {challenger} is compiled"
+    return f"{doing}. Start-up took {cost:.1f} s so far."
 
 
 def timings(tuner: Autotuner, step_seconds: float) -> tuple[Timing, ...]:

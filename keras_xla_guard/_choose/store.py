@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
-import tempfile
+import pathlib
 from typing import Any
 
+from keras_xla_guard._cache.files import write_atomically
 from keras_xla_guard._choose.autotuner import Search
 from keras_xla_guard._choose.choice import PLAIN, Choice, Family
 from keras_xla_guard._choose.memory import LEARNED, Entry
@@ -34,17 +34,11 @@ def load(key: str, folder: str) -> Entry | None:
 
 
 def save(key: str, entry: Entry, folder: str) -> None:
-    scratch = None
     try:
-        os.makedirs(folder, exist_ok=True)
-        descriptor, scratch = tempfile.mkstemp(".tmp", key, folder)
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            json.dump(_encode(entry), file, indent=1)
-        os.replace(scratch, os.path.join(folder, f"{key}.json"))
+        write_atomically(
+            pathlib.Path(folder, f"{key}.json"), json.dumps(_encode(entry), indent=1).encode()
+        )
     except OSError as error:
-        if scratch is not None:
-            with contextlib.suppress(OSError):
-                os.remove(scratch)
         raise UnusableCache(
             f"{folder} could not be written ({error.strerror or error})."
         ) from error
@@ -54,6 +48,8 @@ def _encode(entry: Entry) -> dict[str, Any]:
     search = entry.search
     return {
         "version": FORMAT_VERSION,
+        "compiled": [[_encode_choice(c), sorted(each)] for c, each in entry.compiled.items()],
+        "verified": sorted(entry.verified),
         "search": search
         and {
             "first_guess": _encode_choice(search.first_guess),
@@ -75,7 +71,12 @@ def _decode(record: Any) -> Entry:
     failed = {int(op["op"]): Obstacle(op["id"], str(op["detail"])) for op in record["failed"]}
     if any(obstacle.id not in LEARNED for obstacle in failed.values()):
         raise ValueError("it holds an unknown finding")
-    return Entry(None if record["search"] is None else _decode_search(record["search"]), failed)
+    search = None if record["search"] is None else _decode_search(record["search"])
+    compiled = {
+        _decode_choice(choice): frozenset(tuple(map(tuple, each)) for each in signatures)
+        for choice, signatures in record["compiled"]
+    }
+    return Entry(search, failed, compiled, frozenset(map(str, record["verified"])))
 
 
 def _decode_search(record: Any) -> Search:

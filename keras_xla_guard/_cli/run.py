@@ -7,6 +7,7 @@ import os
 import sys
 import types
 
+from keras_xla_guard._cache.folder import enable_cache
 from keras_xla_guard._cli.every_model import EveryModel
 from keras_xla_guard._cli.refusal import Refusal, unreadable
 from keras_xla_guard._report.text import PREFIX
@@ -19,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", choices=("auto", "xla", "strict", "off"), help="default: auto")
     parser.add_argument("--determinism", choices=("auto", "keep", "relax"), help="default: auto")
     parser.add_argument("--verbose", type=int, choices=(0, 1, 2), help="default: 1")
+    parser.add_argument(
+        "--cache-dir", metavar="DIR", help="keeps plans and machine code between runs"
+    )
     # One argument for both, or argparse would swallow a `--` that follows the script.
     parser.add_argument(
         "argv",
@@ -33,6 +37,10 @@ def main(arguments: argparse.Namespace) -> int:
     if not argv:
         raise Refusal("name a script to run, as in `keras-xla-guard run train.py --epochs 3`.")
     source = _read(argv[0])
+    if arguments.cache_dir is not None:
+        if not arguments.cache_dir:
+            raise Refusal("--cache-dir takes a folder.")
+        enable_cache(arguments.cache_dir)
     given = {name: getattr(arguments, name) for name in _OPTIONS}
     every_model = EveryModel({name: value for name, value in given.items() if value is not None})
     every_model.install()

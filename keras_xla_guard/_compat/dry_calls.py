@@ -20,9 +20,10 @@ def flat_inputs(function: Any, concrete: Any, arguments: tuple[Any, ...]) -> lis
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
 
 
-def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """Of the contents, if the handle is known to be a variable's."""
     held: Any = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
-    return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
+    return tf.TensorSpec(held[0].shape, held[0].dtype) if len(held) == 1 else None
 
 
 def build_as_keras_does(model: Any, batch: Any) -> None:

@@ -6,9 +6,9 @@ import contextlib
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -78,34 +78,53 @@ def feeds_steps(filename: str, function: str) -> bool:
     return is_trainer_file(filename) and function not in ("train_step", "test_step", "predict_step")
 
 
-def _running_loops() -> Iterator[dict[str, Any]]:
-    """The local names of each `fit`, `evaluate` or `predict` on the stack, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+class Loop(NamedTuple):
+    """A running `fit`, `evaluate` or `predict`, as its local variables show it."""
+
+    method: str
+    model: Any
+    callbacks: Any
+    # None where the data does not say how long it is.
+    batches: int | None
+    batches_done: int
+    # The running one included.
+    epochs_left: int
+
+
+def running_loops() -> list[Loop]:
+    """Those on this thread's stack, innermost first."""
+    loops, frame = [], sys._getframe(1)
+    while frame.f_back is not None:
         if frame.f_code.co_name in _LOOPS and is_trainer_file(frame.f_code.co_filename):
-            yield frame.f_locals
+            loops.append(_loop(frame.f_code.co_name, frame.f_locals))
         frame = frame.f_back
+    return loops
+
+
+def _loop(method: str, names: Mapping[str, Any]) -> Loop:
+    batches = getattr(names.get("epoch_iterator"), "num_batches", None)
+    return Loop(
+        method,
+        names.get("self"),
+        names.get("callbacks"),
+        int(batches) if batches and batches > 0 else None,
+        names.get("begin_step", names.get("step", 0)),
+        names.get("epochs", 1) - names.get("epoch", 0),
+    )
+
+
+def asked_for_xla(model: Any) -> bool:
+    """Also where Keras has switched it off since."""
+    config = getattr(getattr(model, "_compile_config", None), "config", None) or {}
+    return config.get("jit_compile") is True
 
 
 def progress_bar_is_mid_line() -> bool:
-    for names in _running_loops():
-        logger = getattr(names.get("callbacks"), "_progbar", None)
+    for loop in running_loops():
+        logger = getattr(loop.callbacks, "_progbar", None)
         bar = getattr(logger, "progbar", None)
         if getattr(bar, "_dynamic_display", False) and getattr(bar, "_prev_total_width", 0):
             # The next redraw must not erase the message as if it were the old bar.
             bar._prev_total_width = 0  # type: ignore[union-attr]
             return True
     return False
-
-
-def planned_calls() -> int | None:
-    """How often the running Keras loop will still call its step function, if it knows."""
-    loops = list(_running_loops())
-    if not loops:
-        return None
-    batches = getattr(loops[0].get("epoch_iterator"), "num_batches", None)
-    if not batches or batches < 0:
-        return None
-    epochs = loops[-1].get("epochs", 1) - loops[-1].get("epoch", 0)
-    per_call = getattr(loops[0].get("self"), "steps_per_execution", 1) or 1
-    return max(1, batches * max(1, epochs) // per_call)

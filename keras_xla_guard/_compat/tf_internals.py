@@ -6,6 +6,7 @@ If a release has moved one of the modules, `MISSING` says which, and the guard r
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -165,6 +166,11 @@ def run_op_on_host(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...]
 def resource_identity(handle: tf.Tensor) -> str:
     """The same for any two handles of one variable."""
     return handle._summarize_value()
+
+
+def keep_runtime_alive() -> None:
+    """For a thread that is still inside it as the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context.context()))
 
 
 def anonymous_name() -> str:

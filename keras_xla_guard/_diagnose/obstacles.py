@@ -10,8 +10,9 @@ import tensorflow as tf
 from keras_xla_guard._diagnose import hazards, kernels, op_kinds
 from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
-from keras_xla_guard._graph.ir import BRANCHES, Graph, Node
+from keras_xla_guard._graph.ir import BRANCHES, Graph, Node, written_handles
 from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._graph.variables import accesses, large_tables
 from keras_xla_guard._report.findings import Finding, Reproducible
 
 
@@ -74,6 +75,8 @@ def diagnose(
                 obstacles[node] = Obstacle("control-flow", "It takes or returns strings.")
             elif node.op in BRANCHES and tf.resource in node.dtypes:
                 obstacles[node] = Obstacle("control-flow", "It chooses between variables.")
+    for table in large_tables(graph) & written_handles(graph.nodes):
+        obstacles.update(dict.fromkeys(accesses(graph, table), Obstacle("large-table")))
     return {**dict.fromkeys(free_running_counters(graph), Unreported.BOOKKEEPING), **obstacles}
 
 

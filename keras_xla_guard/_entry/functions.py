@@ -17,7 +17,7 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import StepKind
 from keras_xla_guard._run import user_errors
 from keras_xla_guard._run.guarded_function import GuardedFunction
-from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._trace import layers, markers, strategies
 
 _GUARD = "_xla_guard"
@@ -52,7 +52,8 @@ def step_of(function: Any) -> Step:
     name = getattr(function, "__name__", None) or type(function).__name__
     if name == tf_internals.RESTORED_FUNCTION or hasattr(function, "structured_input_signature"):
         name = "loaded function"
-    return Step(StepKind.FUNCTION, name, wants_xla=function_hooks.asks_for_xla(function))
+    unguarded = Unguarded.XLA if function_hooks.asks_for_xla(function) else Unguarded.PLAIN
+    return Step(StepKind.FUNCTION, name, unguarded)
 
 
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 
 from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry import functions
+from keras_xla_guard._entry import functions, jobs
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._run.guarded_function import GuardedFunction
-from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.step import Step, Unguarded
 
 STEPS = ("train", "test", "predict")
 
@@ -24,6 +24,10 @@ class ModelGuard:
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
 
+    def end_job(self) -> None:
+        for guard in list(self.steps.values()):
+            guard.end_job()
+
     def reports(self) -> tuple[FunctionReport, ...]:
         each = [self.general, *(self.steps[step] for step in STEPS if step in self.steps)]
         return tuple(report for guard in each for report in guard.reports())
@@ -31,7 +35,9 @@ class ModelGuard:
 
 def step_of(model: Any, name: str) -> Step:
     layer_names = keras_internals.layer_names(model)
-    return Step(StepKind(name), name, False, layer_names, keras_internals.planned_calls)
+    unguarded = Unguarded.SWITCHED_OFF if keras_internals.asked_for_xla(model) else Unguarded.PLAIN
+    unguarded = Unguarded.XLA if model.jit_compile else unguarded
+    return Step(StepKind(name), name, unguarded, layer_names, jobs.outlook)
 
 
 class _Maker:
@@ -49,6 +55,7 @@ class _Maker:
             if not state.options.is_off:
                 state.general.note(Finding("not-applicable", detail=reason))
             return make(model, *arguments)
+        jobs.at_end_of_job(model, state.end_job)
         with keras_internals.making_functions:
             before = getattr(model, f"{self._step}_function", None)
             with keras_internals.jit_compile_off(model):

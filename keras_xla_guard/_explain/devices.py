@@ -36,8 +36,13 @@ def target_for(device: str | None, inputs: list[tf.Tensor]) -> tuple[Target, str
         return here, here.default_device
     absent = complete_device(device, here.default_device)
     variables = {
-        place: home if dry_calls.variable_dtype(inputs[place]) in _HOST_DTYPES else absent
+        place: home if _stays_on_the_host(inputs[place]) else absent
         for place, home in here.variable_devices.items()
     }
     there = dataclasses.replace(here, default_device=absent, variable_devices=variables)
     return there, here.default_device
+
+
+def _stays_on_the_host(handle: tf.Tensor) -> bool:
+    spec = dry_calls.variable_spec(handle)
+    return spec is not None and spec.dtype in _HOST_DTYPES

@@ -24,7 +24,7 @@ from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.report import Report
 from keras_xla_guard._run import reports
 from keras_xla_guard._run.state import SessionState
-from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._run.trace import TooLargeError, Trace
 from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.verify import Decision, Depth, Request, Verdict, verify_and_mend
@@ -58,7 +58,12 @@ def _report(step: Step, traced: TracedStep, device: str | None, options: Options
     depth = Depth.COMPARE if options.verify else Depth.COMPILE
     # No other inputs will come to give a region a second chance.
     request = Request(
-        depth, options.max_shapes, {}, trace.plain_step(False), step.wants_xla, chances=1
+        depth,
+        options.max_shapes,
+        {},
+        trace.plain_step(False),
+        step.unguarded is Unguarded.XLA,
+        chances=1,
     )
     executable = compile_step(planning.prepared, planning.policy)
     executable, verdict, examples = _examine(executable, states.after(traced.inputs), request)

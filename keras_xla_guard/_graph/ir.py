@@ -248,9 +248,11 @@ def ancestors(
     return ordered
 
 
-def data_ancestors(roots: Iterable[Node]) -> list[Node]:
+def data_ancestors(
+    roots: Iterable[Node], through: Callable[[Node], bool] = lambda node: True
+) -> list[Node]:
     """As `ancestors`, without following control edges."""
-    return ancestors(roots, lambda node: node.producers)
+    return ancestors(roots, lambda node: node.producers if through(node) else ())
 
 
 def within(nodes: Iterable[Node]) -> Iterator[Node]:

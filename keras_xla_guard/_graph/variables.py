@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value
 
-_LARGE_TABLE = 1 << 20
+_LARGE_TABLE = 1 << 18
 _BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "VariableShape")
 
 
@@ -38,27 +38,36 @@ def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
     return None
 
 
+def copyable_variables(graph: Graph) -> dict[int, tf.DType]:
+    """The type of each variable of which a snapshot can afford a copy, by position."""
+    tables, dtypes = large_tables(graph), variable_dtypes(graph).items()
+    return {
+        i: each for i, each in dtypes if each is not None and Value(graph.args[i]) not in tables
+    }
+
+
 def large_tables(graph: Graph) -> set[Value]:
     """The large variables of which `graph` only gathers and scatters rows.
 
     Such a step costs far less than one copy of the variable.
     """
-    users = graph.users()
     handles = (Value(arg) for arg in graph.args if arg.dtypes == [tf.resource])
     return {
         handle
         for handle in handles
-        if (handle.shape.num_elements() or 0) >= _LARGE_TABLE and _is_used_by_rows(handle, users)
+        if (handle.shape.num_elements() or 0) >= _LARGE_TABLE
+        if all(node.op.startswith(_BY_ROWS) for node in accesses(graph, handle))
     }
 
 
-def _is_used_by_rows(handle: Value, users: dict[Value, list[Node]]) -> bool:
-    for node in users.get(handle, ()):
-        if not node.bodies and not node.op.startswith(_BY_ROWS):
-            return False
+def accesses(graph: Graph, handle: Value) -> list[Node]:
+    """The ops that take `handle`, those in loops and branches included."""
+    found = []
+    for node in (node for node in graph.nodes if handle in node.inputs):
+        found += [] if node.bodies else [node]
         for body in node.bodies:
             pairs = zip(body.args, node.operands, strict=True)
-            inner = [Value(arg) for arg, operand in pairs if operand == handle]
-            if not all(_is_used_by_rows(each, body.users()) for each in inner):
-                return False
-    return True
+            found += [
+                n for arg, each in pairs if each == handle for n in accesses(body, Value(arg))
+            ]
+    return found

@@ -23,6 +23,8 @@ class Policy:
     relaxed: frozenset[Node] = frozenset()
     # A region with less work than this costs more to launch than it saves.
     least_work: int = 1
+    # The same for each iteration of a loop that TensorFlow runs, where it also passes a gate.
+    least_work_in_a_loop: int = 1
     # Where the step is cut into parts: for some of its ops, how many parts follow theirs.
     later_parts: Mapping[Node, int] = dataclasses.field(default_factory=dict)
     # Whether a region holds back a NaN or an infinity, and the ops that rightly give an infinity,

@@ -213,7 +213,8 @@ class _Planner:
         nodes = region.walk()
         if region.colour.is_relaxed or not self._padded.isdisjoint(nodes):
             return False
-        return work_in(nodes, self._prepared.knowledge) < self._policy.least_work
+        least = self._policy.least_work_in_a_loop if region.depth else self._policy.least_work
+        return work_in(nodes, self._prepared.knowledge) < least
 
 
 def _find_outputs(graph: Graph, units: list[Node | RegionPlan]) -> None:

@@ -20,7 +20,7 @@ class Kind:
 _RAN_OUTSIDE = "Ran that op in plain TensorFlow, and compiled what is around it."
 _NOTHING = "Nothing is required."
 _REPRODUCE_IT = (
-    "Please report this, with the script that "
+    "Please report this, with any script that "
     "keras_xla_guard.report(model).save_reproducer(folder) writes."
 )
 _REPORT_IT = "Training is not affected. Please report this to keras-xla-guard, with this message."
@@ -103,6 +103,10 @@ KINDS = {
         "inside one region, and that of {op} does not.",
         "A TensorArray needs a fixed size and one element shape. A second derivative through a "
         "loop or a cond is always run by TensorFlow.",
+    ),
+    "large-table": _outside(
+        "updates a large table in place",
+        "{op} uses a few rows of a large variable, all of which XLA would copy in each step.",
     ),
     "control-flow": Kind(
         "outside",
@@ -302,25 +306,25 @@ KINDS = {
     ),
     "cache-unusable": Kind(
         "note",
-        "The plan cache could not be used",
-        "The cache_dir could not be read or written.",
-        "Planned from scratch.",
-        "A damaged entry is replaced once a plan is chosen. Otherwise, check that cache_dir is a "
+        "The cache could not be used",
+        "The cache's folder could not be read or written.",
+        "Planned and compiled from scratch.",
+        "A damaged entry is replaced as the job goes on. Otherwise, check that the cache is a "
         "folder that you may write to.",
         is_warning=True,
     ),
     "too-short": Kind(
         "note",
         "The job is too short to pay back a compilation",
-        "Compiling would take longer than it could save in the steps that are planned.",
+        "Compiling would take longer than it could save in the steps that are known of.",
         "Ran the function in plain TensorFlow. It is compiled if it goes on being called.",
-        f'{_NOTHING} mode="xla" compiles at the first step.',
+        f'{_NOTHING} jit_compile=True or mode="xla" compiles at the first step.',
     ),
     "still-timing": Kind(
         "note",
         "No plan has been chosen yet",
         "The job has not run enough steps to tell which plan is faster.",
-        "Ran some steps on each plan. The timing goes on if the function is called again.",
+        "Ran each step on a plan that was ready. The search goes on with the next call.",
         f'{_NOTHING} mode="xla" compiles as much as it can, without timing.',
     ),
     "plan-chosen": Kind(

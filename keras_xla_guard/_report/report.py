@@ -30,8 +30,8 @@ class Report:
 
     @property
     def is_strict(self) -> bool:
-        """Whether all that runs outside XLA is there because the user or a collective needs it."""
-        tolerated = ("user-outside", "not-applicable", "collective")
+        """Whether all that runs outside XLA is there at the user's wish, or belongs there."""
+        tolerated = ("user-outside", "not-applicable", "collective", "large-table")
         outcomes = {
             finding.kind.outcome for finding in self.findings if finding.id not in tolerated
         }
@@ -70,11 +70,11 @@ class Report:
         target = pathlib.Path(folder).expanduser()
         target.mkdir(parents=True, exist_ok=True)
         # Ops of one type that fail in one way need only one script.
-        cases = {
-            (each.op, each.id): each.evidence for each in reversed(self.findings) if each.evidence
-        }
+        found = (each for each in reversed(self.findings) if each.evidence)
+        cases = {(each.op, each.id.removesuffix("-caught")): each.evidence for each in found}
         return [
-            case.write(target, number) for number, case in enumerate(reversed(cases.values()), 1)
+            case.write(target, number)
+            for number, case in enumerate(filter(None, reversed(cases.values())), 1)
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -105,7 +105,8 @@ def _function(name: str, graph: Graph, path: pathlib.Path) -> str:
     }
     if any(node.bodies or not hasattr(tf.raw_ops, node.op) for node in graph.nodes):
         outputs = _save_graph(graph, path.with_suffix(f".{name}.pb"))
-        arguments = ", ".join(names.values())
+        # An identity brings a variable's handle into the graph, where it can be wired in.
+        arguments = ", ".join(f"tf.identity({each})" for each in names.values())
         return _FROM_A_FILE.format(
             name=name, parameters=", ".join(parameters), arguments=arguments, outputs=outputs
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from keras_xla_guard._graph.ir import Node, Value
 
 
@@ -31,6 +33,8 @@ class Requirements:
     # Whether it takes the flag of the region before it, and writes nothing if that one is down.
     takes_flag: bool = False
     finite: FiniteCheck | None = None
+    # Without a finite check: whether a NaN in a loop's condition still ends that loop.
+    ends_loops_at_nan: bool = False
     # Cuts every loop short, so that it can be judged by its body.
     most_iterations: int | None = None
 
@@ -40,6 +44,8 @@ class Context:
     requirements: Requirements
     # The arguments that XLA compiles in.
     constants: set[Node] = dataclasses.field(default_factory=set)
+    # The vectors of numbers that it takes as arguments, after those of the plain form.
+    parameters: list[np.ndarray] = dataclasses.field(default_factory=list)
     # The op behind each check, in the order of their numbers.
     check_owners: list[Node] = dataclasses.field(default_factory=list)
     # Whether every check has passed. None if no check can fail once a trial has passed.

@@ -16,6 +16,7 @@ from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value
 from keras_xla_guard._rewrite.checks import FINITE_CHECK
 from keras_xla_guard._rewrite.context import Context, FiniteCheck
+from keras_xla_guard._rewrite.hidden_nans import check_hidden_nans
 from keras_xla_guard._rewrite.signs import Signs
 from keras_xla_guard._rewrite.templates import splice
 
@@ -33,6 +34,8 @@ _LARGEST_JOINED = 4096
 def check_finite(graph: Graph, context: Context) -> None:
     wanted = context.requirements.finite
     if wanted is None:
+        if context.requirements.ends_loops_at_nan:
+            check_hidden_nans(graph, only_in_conditions=True)
         return
     for inner in list(graph.graphs()):
         is_outermost = inner is graph
@@ -44,6 +47,7 @@ def check_finite(graph: Graph, context: Context) -> None:
         for node in [node for node in inner.nodes if op_types.writes_a_variable(node.op)]:
             checker.cover_write(node)
         checker.add_check()
+    check_hidden_nans(graph)
 
 
 class _Checker:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+import numpy as np
+
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._rewrite import saved_state
@@ -12,8 +14,11 @@ from keras_xla_guard._rewrite.checks import FIRST_CHECK, fold_checks
 from keras_xla_guard._rewrite.context import Context, Requirements
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
 from keras_xla_guard._rewrite.finite import check_finite
+from keras_xla_guard._rewrite.folding import shield_costly_constants
 from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.padding import pad_sizes
+from keras_xla_guard._rewrite.parameters import lift_rates, lift_seeds
+from keras_xla_guard._rewrite.products import round_cancelling_products
 from keras_xla_guard._rewrite.writes import settle_variables
 
 Pass = Callable[[Graph, Context], None]
@@ -21,12 +26,14 @@ Pass = Callable[[Graph, Context], None]
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    # It takes the `used` arguments and then any flag from the region before. It returns the plain
-    # form's results and then its own flag: the number of a check that has failed, or else 0.
+    # It takes the `used` arguments, the `parameters` and any flag from the region before. It
+    # returns the plain form's results and then its own flag, which is the number of a check
+    # that has failed, or else 0.
     graph: Graph
     # Positions among the plain form's arguments: those it takes, and those compiled in.
     used: list[int]
     constants: list[int]
+    parameters: list[np.ndarray]
     check_owners: list[Node]
     # A check on shapes alone has the same outcome in every step, so a trial settles it.
     can_fail_in_a_step: bool
@@ -55,9 +62,11 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
 
 
 PASSES: tuple[Pass, ...] = (
-    # These two follow the user's own ops, so they come before any rule replaces those.
+    # These follow the user's own ops, so they come before any rule replaces those.
     pad_sizes,
     check_finite,
+    round_cancelling_products,
+    lift_seeds,
     saved_state.bound_stacks,
     apply_rewrites,
     refuse_dynamic_sizes,
@@ -65,6 +74,9 @@ PASSES: tuple[Pass, ...] = (
     pass_invariants_to_gradients,
     saved_state.save_sizes_as_shapes,
     saved_state.unwrap_optionals,
+    # These two need to know which values XLA compiles in, which is settled by now.
+    shield_costly_constants,
+    lift_rates,
     # Every pass above may add checks, and the one below needs their flag.
     fold_checks,
     settle_variables,
@@ -80,4 +92,6 @@ def lower(plain: Graph, requirements: Requirements) -> Lowered:
     used = [index for index, arg in enumerate(graph.args[:count]) if Value(arg) in taken]
     constants = [index for index in used if graph.args[index] in context.constants]
     graph.args = [graph.args[index] for index in used] + graph.args[count:]
-    return Lowered(graph, used, constants, context.check_owners, context.passed is not None)
+    return Lowered(
+        graph, used, constants, context.parameters, context.check_owners, context.passed is not None
+    )

@@ -30,7 +30,8 @@ class EventLog:
         with self._lock:
             if self._verbose and not self._has_announced and tf_internals.is_chief():
                 self._has_announced = True
-                _emit(f"{text.PREFIX}compiling {text.step_name(self._function)} with XLA...")
+                again = " after all, as it goes on being called" * ("too-short" in self._told)
+                _emit(f"{text.PREFIX}compiling {text.step_name(self._function)} with XLA{again}...")
 
     def update(self, report: FunctionReport) -> None:
         with self._lock:
@@ -66,7 +67,7 @@ def _event(finding: Finding) -> Hashable:
     """What makes a finding news. Figures that drift, such as a speed-up, do not."""
     if finding.id == "plan-chosen":
         return re.split(r"[,:.]", finding.detail)[0]
-    return finding.id if finding.id in ("recompiled", "too-short") else finding
+    return finding.id if finding.id in ("recompiled", "too-short", "still-timing") else finding
 
 
 def _emit(message: str, is_warning: bool = False) -> None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
+import os
 import threading
 import time
+import weakref
 from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_guard._choose.budget import Outlook
 from keras_xla_guard._choose.choice import PLAIN
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.function_hooks import Role, TracedFunction
@@ -20,13 +24,15 @@ from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._run import reports, user_errors
 from keras_xla_guard._run.dispatcher import Dispatcher, Setting
 from keras_xla_guard._run.event_log import EventLog
+from keras_xla_guard._run.priorities import Priorities
 from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route
-from keras_xla_guard._run.session import Call, Session
-from keras_xla_guard._run.shape_cache import Admission
+from keras_xla_guard._run.session import Session
 from keras_xla_guard._run.state import SessionState
-from keras_xla_guard._run.step import Step
+from keras_xla_guard._run.step import Call, Priority, Step
 from keras_xla_guard._run.trace import TooLargeError, Trace, current_target
-from keras_xla_guard._trial.verify import shape_limit
+from keras_xla_guard._trial.history import Signature
+
+_alive: weakref.WeakSet[GuardedFunction] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,16 +57,14 @@ class GuardedFunction:
         # By the name of TensorFlow's function. None for one that is left to TensorFlow.
         self._traced: dict[str, _Traced | None] = {}
         self.reset(options)
+        _alive.add(self)
 
     def reset(self, options: Options) -> None:
         """Plan afresh. The traces stay, and with them the places in their random streams."""
         with self._lock:
-            self.options = options
+            self.options, self._priorities = options, Priorities(options, self.step)
             self._logs = {r: EventLog(self.step.blank_report(r), options.verbose) for r in Role}
             self._notes: dict[Finding, None] = {}
-            # A `tf.function` without a signature has a trace for each shape.
-            self._admission = Admission(2 if options.mode == "auto" else 8)
-            self._admitted: set[_Traced] = set()
             self._traced = {name: traced for name, traced in self._traced.items() if traced}
             for traced in filter(None, self._traced.values()):
                 traced.sessions, traced.state, traced.report = {}, None, None
@@ -84,14 +88,22 @@ class GuardedFunction:
         setting, signature = key = traced.dispatcher.key(inputs)
         route = traced.dispatcher.table.get(key)
         if route is None or route.steps_left <= 0:
-            return self._run_supervised(traced, setting, Call(signature, inputs))
+            return self._run_supervised(traced, setting, signature, inputs)
         route.steps_left -= 1
         result = _take(route, traced.trace, inputs)
         if type(result) is list:
             return result
-        return self._follow_up(
-            traced, traced.sessions[setting], Call(signature, inputs), route, result
-        )
+        call = Call(signature, inputs, self._outlook(traced))
+        return self._follow_up(traced, traced.sessions[setting], call, route, result)
+
+    def end_job(self) -> None:
+        """Says where the choice of a plan stands, if that has not been said."""
+        for traced in sorted(
+            filter(None, list(self._traced.values())), key=lambda each: -each.calls
+        ):
+            for session in traced.sessions.values():
+                session.end_job()
+                self._publish(traced, session)
 
     def _meet(
         self, function: TracedFunction, role: Role, inputs: list[tf.Tensor], only_marked: bool
@@ -103,11 +115,8 @@ class GuardedFunction:
                     if reason := unsupported_situation(traced=function.graph):
                         finding = Finding("not-applicable", detail=reason)
                     else:
-                        trace, dispatcher = (
-                            Trace(function, only_marked),
-                            Dispatcher(function, inputs),
-                        )
-                        traced = _Traced(trace, role, dispatcher, self._calls)
+                        trace = Trace(function, only_marked)
+                        traced = _Traced(trace, role, Dispatcher(function, inputs), self._calls)
                 except TooLargeError as error:
                     finding = Finding("too-large", detail=str(error))
                 except Exception as error:
@@ -117,25 +126,28 @@ class GuardedFunction:
                 self._traced[function.name] = traced
             return self._traced[function.name]
 
-    def _run_supervised(self, traced: _Traced, setting: Setting, call: Call) -> list[tf.Tensor]:
-        session = self._session(traced, setting, call)
+    def _run_supervised(
+        self, traced: _Traced, setting: Setting, signature: Signature, inputs: list[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        session = self._session(traced, setting, inputs)
         if session is None:
-            return traced.trace.function.call(call.inputs)
-        may_compile = not setting.has_a_variable_twice and self._admits(traced)
-        call = call._replace(steps_left=self._steps_left(traced), may_compile=may_compile)
+            return traced.trace.function.call(inputs)
+        call = Call(
+            signature, inputs, self._outlook(traced), self._priority(traced, setting, inputs)
+        )
         route = session.route(call)
         self._publish(traced, session)
         waits = route.is_timed and session.is_asynchronous
         if waits:
             tf.test.experimental.sync_devices()
         start = time.perf_counter()
-        result = _take(route, traced.trace, call.inputs)
+        result = _take(route, traced.trace, inputs)
         if waits:
             tf.test.experimental.sync_devices()
         seconds = time.perf_counter() - start
         if type(result) is not list:
             return self._follow_up(traced, session, call, route, result, seconds)
-        session.record(call, route, seconds)
+        session.record(call, route, result, seconds)
         self._publish(traced, session)
         return result
 
@@ -145,36 +157,30 @@ class GuardedFunction:
         session: Session,
         call: Call,
         route: Route,
-        signal: Any,
+        signal: HeldBack | LeftInputs,
         seconds: float | None = None,
     ) -> list[tf.Tensor]:
         if isinstance(signal, LeftInputs):
-            if session.try_kept_inputs(call, route.choice) and seconds is not None:
-                session.record(call, route, seconds)
             outputs = signal.outputs
+            if session.try_kept_inputs(call, route.choice) and seconds is not None:
+                session.record(call, route, outputs, seconds)
         else:
-            assert isinstance(signal, HeldBack)
-            outputs = _take(
-                Route(session.fallback(call, route.choice, signal), PLAIN),
-                traced.trace,
-                call.inputs,
-            )
+            plain = Route(session.fallback(call, route.choice, signal), PLAIN)
+            outputs = _take(plain, traced.trace, call.inputs)
             if isinstance(signal.cause, Exception):
                 session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
         self._publish(traced, session)
         return outputs
 
-    def _session(self, traced: _Traced, setting: Setting, call: Call) -> Session | None:
-        if setting.has_a_variable_twice:
-            self.note(Finding("variable-passed-twice"))
+    def _session(
+        self, traced: _Traced, setting: Setting, inputs: list[tf.Tensor]
+    ) -> Session | None:
         with self._lock:
             if setting not in traced.sessions:
+                announce = self._logs[traced.role].announce
                 try:
                     with tf_internals.unobserved():
-                        target, announce = (
-                            current_target(call.inputs),
-                            self._logs[traced.role].announce,
-                        )
+                        target = current_target(inputs)
                         session = Session(traced.trace, target, self.options, self.step, announce)
                 except Exception as error:
                     self.note(fault_finding(error))
@@ -183,54 +189,47 @@ class GuardedFunction:
                 traced.sessions = {**traced.sessions, setting: session}
             return traced.sessions[setting]
 
-    def _admits(self, traced: _Traced) -> bool:
+    def _priority(self, traced: _Traced, setting: Setting, inputs: list[tf.Tensor]) -> Priority:
+        if setting.has_a_variable_twice:
+            self.note(Finding("variable-passed-twice"))
+            return Priority.NEVER
         with self._lock:
-            if traced not in self._admitted:
-                if len(self._admitted) >= self.options.max_shapes:
-                    self.note(shape_limit(self.options.max_shapes))
-                # A plain sampler's place in its stream cannot move to another plan later.
-                elif traced.trace.has_pinned_streams or self._admission.is_due(
-                    traced, len(self._admitted)
-                ):
-                    self._admitted.add(traced)
-                    if len(self._admitted) > 2 and traced.role is Role.WHOLE:
-                        detail = "The function was traced for a new input."
-                        self.note(Finding("recompiled", detail=detail))
-            return traced in self._admitted
+            priority, finding = self._priorities.of(traced.trace, traced.role, inputs)
+            if finding is not None:
+                self.note(finding)
+            return priority
 
-    def _steps_left(self, traced: _Traced) -> float | None:
-        """Of the running job, for this trace: a short last batch has a trace of its own."""
-        calls = self.step.calls_left() if self.options.mode == "auto" else None
+    def _outlook(self, traced: _Traced) -> Outlook:
+        """For this trace's share of the calls: a short last batch has a trace of its own."""
+        outlook = self.step.outlook() if self.options.mode == "auto" else Outlook()
         share = traced.calls / max(self._calls - traced.calls_before, traced.calls)
-        return None if calls is None else calls * share
+        # One call of a later trace says nothing of how often it will come.
+        share *= traced.calls > 1 or not traced.calls_before
+        return dataclasses.replace(outlook, steps_left=outlook.steps_left * share)
 
     def _publish(self, traced: _Traced, session: Session) -> None:
         """Logs what is new, and lets later steps take the session's routes."""
         with self._lock:
             state = session.state
             if state is not traced.state:
+                blank = self.step.blank_report(traced.role)
                 try:
-                    report = reports.report_of(
-                        self.step.blank_report(traced.role), state, self.options
-                    )
+                    traced.report = reports.report_of(blank, state, self.options)
                 except Exception as error:
                     session.give_up(error)
                     state = session.state
-                    report = reports.report_of(
-                        self.step.blank_report(traced.role), state, self.options
-                    )
-                traced.report = report
+                    traced.report = reports.report_of(blank, state, self.options)
+                self._priorities.update(traced.trace, state)
                 self._enforce_strictness()
                 if state.is_conclusive:
-                    self._log(traced.role, report, state)
+                    self._log(traced.role, traced.report, state)
                 traced.state = state
-            traced.dispatcher.swap(
-                {key: s.routes.by_signature for key, s in traced.sessions.items()}
-            )
+            routes = {setting: each.routes for setting, each in traced.sessions.items()}
+            traced.dispatcher.swap(routes)
 
     def _log(self, role: Role, report: FunctionReport, state: SessionState) -> None:
         self._logs[role].update(report)
-        if report.stages:
+        if report.stages and self.options.outside:
             states = [each.state for each in self._traced.values() if each and each.state]
             matched = state.matched_outside.union(*(each.matched_outside for each in states))
             for finding in reports.unmatched_outside(self.options, self.step, matched):
@@ -251,9 +250,7 @@ class GuardedFunction:
     def reports(self) -> tuple[FunctionReport, ...]:
         with self._lock:
             traces = sorted(filter(None, self._traced.values()), key=lambda each: each.calls)
-            by_role = {
-                role: [t.report for t in traces if t.role is role and t.report] for role in Role
-            }
+            by_role = {r: [t.report for t in traces if t.role is r and t.report] for r in Role}
             notes = tuple(self._notes)
         merged = {role: reports.merged(each) for role, each in by_role.items() if each}
         if notes:
@@ -272,3 +269,11 @@ def _take(route: Route, trace: Trace, inputs: list[tf.Tensor]) -> Any:
         else:
             user_errors.note_error_of_plan(error, lambda: trace.graph)
         raise
+
+
+@atexit.register
+def _end_every_job(process: int = os.getpid()) -> None:
+    """A hand-written loop has no other end that the guard could see."""
+    for function in list(_alive) if os.getpid() == process else ():
+        if function.options.mode == "auto":
+            function.end_job()

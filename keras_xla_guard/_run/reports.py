@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 
+from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.requests import name_of
 from keras_xla_guard._options import Options
@@ -14,16 +16,31 @@ from keras_xla_guard._run.describe import describe
 from keras_xla_guard._run.state import SessionState
 from keras_xla_guard._run.step import Step
 
+_descriptions: weakref.WeakKeyDictionary[Executable, tuple[object, FunctionReport]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 def report_of(blank: FunctionReport, state: SessionState, options: Options) -> FunctionReport:
     report = blank
     if state.executable is not None:
         was_compared = options.verify and all(each.id != "not-verified" for each in state.findings)
-        report = describe(blank, state.executable, state.history, was_compared)
+        report = _described(blank, state, was_compared)
     findings = (*filter(None, [state.standing]), *report.findings, *state.findings)
     return dataclasses.replace(
         report, findings=findings, startup_seconds=state.startup_seconds, timings=state.timings
     )
+
+
+def _described(blank: FunctionReport, state: SessionState, was_compared: bool) -> FunctionReport:
+    """Timings change with every look at a step, and a plan has too many ops to read each time."""
+    assert state.executable is not None
+    key = blank, was_compared, list(state.history.values())
+    earlier = _descriptions.get(state.executable)
+    if earlier is None or earlier[0] != key:
+        earlier = key, describe(blank, state.executable, state.history, was_compared)
+        _descriptions[state.executable] = earlier
+    return earlier[1]
 
 
 def merged(reports: Sequence[FunctionReport]) -> FunctionReport:
@@ -32,6 +49,8 @@ def merged(reports: Sequence[FunctionReport]) -> FunctionReport:
     tried = [report for report in reports if report.stages or report.timings] or reports
     findings = [finding for report in reversed(tried) for finding in report.findings]
     findings += [each for report in reports for each in report.findings if each.kind.is_warning]
+    if any(each.id in ("plan-chosen", "still-timing") for each in findings):
+        findings = [each for each in findings if each.id != "too-short"]
     seconds = sum(report.startup_seconds for report in reports)
     return dataclasses.replace(tried[-1], findings=distinct(findings), startup_seconds=seconds)
 

@@ -60,7 +60,9 @@ class RouteBook:
 
     def tally(self, usage: Usage) -> None:
         for signature, route in self.by_signature.items():
-            usage.count(signature, self._granted[signature] - route.steps_left)
+            usage.count(
+                signature, route.choice.uses_xla, self._granted[signature] - route.steps_left
+            )
             self._granted[signature] = route.steps_left
 
     def clear(self, usage: Usage) -> None:

@@ -1,72 +1,50 @@
 """Decides how each step of one trace runs, under one setting of device and determinism.
 
 A real step never launches XLA on shapes that have not been verified. The session asks for the next
-piece of work, takes in its result, and hands out routes. It is the only state here that changes
-with every step, and one lock guards it.
+piece of work, has it done, takes in its result, and hands out routes. One lock guards all that.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._build.gates import Kept, Mark
-from keras_xla_guard._choose import budget, memory, outcome
-from keras_xla_guard._choose.autotuner import Autotuner, Search, State
-from keras_xla_guard._choose.choice import MOST_XLA, PLAIN, Choice
-from keras_xla_guard._choose.usage import Usage
+from keras_xla_guard._build.gates import Kept
+from keras_xla_guard._choose import memory
+from keras_xla_guard._choose.autotuner import State
+from keras_xla_guard._choose.budget import Budget
+from keras_xla_guard._choose.choice import PLAIN, Choice
+from keras_xla_guard._choose.chooser import Chooser, Rule
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.target import Target
 from keras_xla_guard._graph import op_types
-from keras_xla_guard._graph.definition import define
-from keras_xla_guard._graph.function import Function
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
-from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.checks import NOT_FINITE
-from keras_xla_guard._run import work
-from keras_xla_guard._run.candidate import Candidate
+from keras_xla_guard._run import background
 from keras_xla_guard._run.monitor import Monitor
-from keras_xla_guard._run.recall import Recall
-from keras_xla_guard._run.routes import FOR_GOOD, HeldBack, Route, RouteBook, StepCall
-from keras_xla_guard._run.state import SessionState
-from keras_xla_guard._run.step import Step
-from keras_xla_guard._run.trace import Planning, Trace
-from keras_xla_guard._trial.history import Signature
-from keras_xla_guard._trial.snapshot import Snapshot
-from keras_xla_guard._trial.verify import Depth, Occasion, Request, Verdict
+from keras_xla_guard._run.plans import Plans
+from keras_xla_guard._run.recording import Recording
+from keras_xla_guard._run.router import Router
+from keras_xla_guard._run.routes import HeldBack, Route
+from keras_xla_guard._run.shape_cache import is_due_without_a_clock
+from keras_xla_guard._run.state import SessionState, state_of
+from keras_xla_guard._run.step import Call, Priority, Step, Unguarded
+from keras_xla_guard._run.trace import Trace
+from keras_xla_guard._run.work_slot import Work, WorkSlot
+from keras_xla_guard._trial.history import UNTRIED, Signature
+from keras_xla_guard._trial.snapshot import gather_kept
+from keras_xla_guard._trial.verify import Depth, Occasion, Request
 
-# Where no clock may decide, an evaluation or prediction of fewer steps is not compiled.
-_STEPS_OF_A_SHORT_JOB = 100
-_STEPS_ALWAYS_TIMED = 16
-# Between races, one step in this many is timed. A prime, since shapes often come in cycles.
-_TIMING_STRIDE = 17
 # A challenger that this many batches could not verify is given up.
 _MOST_VERIFICATIONS = 4
-
-
-class Call(NamedTuple):
-    signature: Signature
-    inputs: list[tf.Tensor]
-    # How many more steps of this trace the running job will make, if that is known.
-    steps_left: float | None = None
-    # False once the function's other traces have used up `max_shapes`, or for a rare trace.
-    may_compile: bool = True
-
-
-class _Work(NamedTuple):
-    run: Callable[[], Any]
-    # Takes the result, and the seconds that it took.
-    absorb: Callable[[Any, float], None]
+# The share of a slow step for which it waits for XLA, rather than run plain once more.
+_PATIENCE = 0.1
 
 
 class Session:
@@ -79,94 +57,99 @@ class Session:
         announce: Callable[[], None],
     ) -> None:
         """`announce` tells the user that a compilation starts."""
-        self._trace, self._target, self._options, self._step = trace, target, options, step
+        self._trace, self._options, self._step = trace, options, step
         self._announce, self._lock = announce, threading.RLock()
+        self._plans = Plans(trace, target, options)
+        self._slot, self._monitor = WorkSlot(), Monitor()
+        budget = Budget(
+            trace.scan.op_counts, target.device_type == "CPU", memory.account_of(trace.architecture)
+        )
+        reason = _reason_for_fixed_rule(trace, target)
+        rule = Rule.MOST_XLA if options.mode != "auto" else Rule.FIXED if reason else Rule.TIMED
+        self._chooser, self._usage = Chooser(rule, budget, reason), budget.usage
+        self._router = Router(
+            self._plans, self._chooser, self._monitor, trace.has_pinned_streams, options.verify
+        )
+        self.state = SessionState()
         # Whether a call returns before its work is done.
         self.is_asynchronous = bool(tf.config.list_logical_devices("GPU"))
-        self._plain = trace.last_rung(target.default_device)
-        self.routes, self._usage = RouteBook(), Usage()
-        self.state, self._monitor = SessionState(), Monitor()
-        self._planning: Planning | None = None
-        self._tuner = Autotuner.settled_on(PLAIN)
-        self._candidates: dict[Choice, Candidate] = {}
-        self._recall: Recall | None = None
         self._fault: Finding | None = None
-        self._seconds_before_challenge = 0.0
-        self._seconds, self._last_cost = 0.0, budget.estimated_cost(trace.scan.size)
-        self._is_recalled = self._is_short = self._has_run_plain = False
-        # The plan that the first step took, where a sampler's stream ties all later steps to it.
-        self._pinned: Choice | None = None
+        self._recording: Recording | None = None
+        self._has_ended = False
+
+    @property
+    def routes(self) -> Mapping[Signature, Route]:
+        return self._router.book.by_signature
 
     def route(self, call: Call) -> Route:
-        """Does the work that is due before this step, and says how to run it."""
+        """Does or starts the work that is due before this step, and says how to run it."""
         with self._working():
-            self.routes.tally(self._usage)
-            self._usage.count(call.signature)
+            self._has_ended = False
+            self._router.count_steps()
+            self._usage.count(call.signature, in_xla=False)
+            self._chooser.budget.book(call.outlook)
             self._advance(call)
         with self._lock:
-            return self._issue(call.signature)
+            return self._router.issue(call.signature, self._slot.is_taken)
 
-    def record(self, call: Call, route: Route, seconds: float) -> None:
+    def record(self, call: Call, route: Route, outputs: list[tf.Tensor], seconds: float) -> None:
         """Takes note of a step that has run."""
         with self._working():
-            tuner, candidate = self._tuner, self._candidates.get(route.choice)
+            chooser, candidate = self._chooser, self._plans.candidates.get(route.choice)
             if candidate is not None:
                 candidate.is_conclusive = True
-            if route.choice.uses_xla:
                 self._monitor.step_seconds = seconds
-            if not route.is_timed:
-                return
-            if route.choice == tuner.champion:
-                self._usage.record(call.signature, seconds)
-            if tuner.state is State.RACING and self._is_raced(call.signature):
-                tuner.record(route.choice, call.signature, seconds)
-                if tuner.state is not State.RACING:
+            if route.is_timed and not background.is_busy():
+                is_raced = self._router.is_raced(call.signature)
+                if chooser.record(route.choice, call.signature, seconds, is_raced):
                     self._end_race(call)
+            if self._recording is not None and self._usage.steps == 1:
+                self._recording.finish(outputs)
+                # The first step counts as timed only if it was slow.
+                self._recording = self._recording if self._usage.timed_steps else None
 
     def try_kept_inputs(self, call: Call, choice: Choice) -> bool:
         """Tries the regions that have kept their inputs. Returns whether the step was typical."""
         with self._working():
-            self.routes.tally(self._usage)
-            candidate = self._candidates.get(choice)
+            self._router.count_steps()
+            self._collect()
+            choice = self._router.pinned or choice
+            candidate = self._plans.candidates.get(choice)
             if candidate is None:
                 return False
-            held_back, sampled, due, to_note = candidate.take_kept_inputs(call.signature)
+            held_back, sampled, new = candidate.take_kept_inputs()
             candidate.is_conclusive = True
             if held_back:
-                self._look_into(candidate, call, max(each.flag for each in held_back), held_back)
+                self._look_into(choice, call, max(each.flag for each in held_back), held_back)
             if sampled:
-                candidate.shapes.gates.mark_approved_keys(Mark.APPROVED)
-                self._do(self._verification(candidate, call, sampled, Occasion.SPOT_CHECK))
-            if due or to_note:
-                self._do(self._verification(candidate, call, due or to_note, compiles=bool(due)))
-            return not (held_back or sampled or due)
+                candidate.sample(False)
+                self._verify(choice, call, sampled, Occasion.SPOT_CHECK)
+            is_typical = not self._try_new_shapes(choice, call, new) if new else True
+            return is_typical and not (held_back or sampled)
         return False
 
     def fallback(self, call: Call, choice: Choice, held_back: HeldBack) -> FlatCall:
         """What runs a step that XLA has held back."""
         if isinstance(held_back.cause, int):
             with self._working():
-                self.routes.tally(self._usage)
-                if choice in self._candidates:
-                    self._look_into(self._candidates[choice], call, held_back.cause, ())
+                self._router.count_steps()
+                if choice in self._plans.candidates:
+                    self._look_into(choice, call, held_back.cause, ())
                 if held_back.cause != NOT_FINITE:
-                    return self._checked_plain
-        return self._plain
+                    return self._plans.checked_plain
+        return self._plans.plain
 
-    def _look_into(self, candidate: Candidate, call: Call, flag: int, kept: Sequence[Kept]) -> None:
-        if self._monitor.is_worth_a_look(self._usage.steps, flag) and self._options.verify:
-            self._do(self._verification(candidate, call, kept, Occasion.HELD_BACK))
-        self.routes.clear(self._usage)
+    def end_job(self) -> None:
+        """The job is over, so the state says where the choice stands, settled or not."""
+        with self._working():
+            self._has_ended, self._recording = True, None
+            self._router.revoke()
 
     def give_up(self, error: Exception) -> None:
         """A fault in the guard costs only speed."""
         with self._lock:
             self._fault = self._fault or fault_finding(error)
-            self.routes.clear(self._usage)
-            pinned = self._candidates.get(self._pinned or PLAIN)
-            self._candidates = {self._tuner.champion: pinned} if pinned else {}
-            if pinned is not None:
-                pinned.stop_using_xla()
+            self._router.stop_using_xla()
             self.state = SessionState(findings=(self._fault,), is_conclusive=True)
 
     @contextlib.contextmanager
@@ -178,267 +161,269 @@ class Session:
             except Exception as error:
                 self.give_up(error)
 
-    # Work
+    # What to do next
 
     def _advance(self, call: Call) -> None:
-        if self._fault is not None or self._pinned == PLAIN:
+        if (
+            self._fault is not None
+            or self._router.pinned == PLAIN
+            or call.priority is Priority.NEVER
+        ):
             return
-        if self._planning is None:
-            if not call.may_compile or not self._is_time_to_plan(call):
-                return
-            planning = functools.partial(work.plan, self._trace, self._target, self._options)
-            self._do(_Work(planning, self._adopt_planning))
-        tuner = self._tuner
-        self._challenge(call)
-        is_challenged = tuner.state in (State.PREPARING, State.RACING)
-        for choice in [tuner.champion, *[tuner.challenger] * is_challenged]:
-            if choice.uses_xla:
-                self._make_ready(choice, call)
-        if tuner.state is State.PREPARING:
+        chooser, plans = self._chooser, self._plans
+        is_needed_now = self._is_needed_now(call)
+        self._slot.allow_waiting(self._patience(is_needed_now))
+        if not self._collect():
+            return
+        if not chooser.has_started and not self._start(call, is_needed_now):
+            return
+        if self._can_run_plain:
+            chooser.challenge(call.signature, call.outlook)
+        tuner = chooser.tuner
+        for choice in [tuner.champion, *[tuner.challenger] * chooser.is_challenged]:
+            if choice.uses_xla and not self._slot.is_taken:
+                self._make_ready(choice, call, is_needed_now and choice == tuner.champion)
+        if tuner.state is State.PREPARING and not self._slot.is_taken:
             self._start_race_if_ready(call)
-        elif self._steps_to_spot_check(call.signature) == 0 and tuner.state is not State.RACING:
-            champion = self._candidates[tuner.champion]
-            if champion.has_gates:
-                champion.shapes.gates.mark_approved_keys(Mark.SAMPLED)
+        elif not chooser.is_challenged and self._router.steps_to_spot_check(call.signature) == 0:
+            if plans.candidates[tuner.champion].has_gates:
+                plans.candidates[tuner.champion].sample(True)
             else:
-                self._do(self._verification(champion, call, (), Occasion.SPOT_CHECK))
+                self._verify(tuner.champion, call, (), Occasion.SPOT_CHECK)
 
-    def _steps_to_spot_check(self, signature: Signature) -> int:
-        champion, steps = self._candidates.get(self._tuner.champion), self._usage.steps
-        if not self._options.verify or champion is None or not champion.can_be_compared(signature):
-            return FOR_GOOD
-        return self._monitor.plain_steps_ahead(steps) or self._monitor.steps_to_spot_check(steps)
+    def _is_needed_now(self, call: Call) -> bool:
+        """Whether this very step is to run in XLA, whatever that costs."""
+        if self._chooser.rule is Rule.MOST_XLA or call.priority is Priority.URGENT:
+            return True
+        if self._usage.steps_with(call.signature) > 1:
+            return False
+        if self._chooser.rule is Rule.TIMED and (recall := self._plans.look_up()) is not None:
+            at_hand = recall.entry.choice_at_hand(call.signature)
+            if at_hand is not None:
+                return at_hand.uses_xla
+        if call.priority is not Priority.FIRST:
+            return False
+        unguarded = self._step.unguarded
+        is_wanted = unguarded is Unguarded.SWITCHED_OFF or self._chooser.rule is Rule.FIXED
+        return self._needs_xla or (is_wanted and self._step.has_gradients)
 
-    def _make_ready(self, choice: Choice, call: Call) -> None:
-        if choice not in self._candidates:
-            assert self._planning is not None
-            tuned = choice if self._options.mode == "auto" else None
-            build = functools.partial(work.build, self._planning, tuned, self._recalled().entry)
-            self._do(_Work(build, functools.partial(self._adopt_executable, choice)))
-        candidate = self._candidates[choice]
-        if candidate.lacks(call.signature) and candidate.shapes.is_step_due(call.signature):
-            self._do(self._verification(candidate, call, ()))
+    @property
+    def _needs_xla(self) -> bool:
+        return self._step.unguarded is Unguarded.XLA or self._trace.holds_compiled_code
 
-    def _verification(
+    @property
+    def _can_run_plain(self) -> bool:
+        return all(each.can_run_plain for each in self._plans.candidates.values())
+
+    def _patience(self, is_needed_now: bool) -> float | None:
+        """How long a step waits for work. With None, the work runs on the step's own thread."""
+        if is_needed_now or self._chooser.rule is not Rule.TIMED:
+            return None
+        return _PATIENCE * self._usage.step_seconds(in_xla=False) if self._recording else 0.0
+
+    def _start(self, call: Call, is_needed_now: bool) -> bool:
+        """Plans the step if it is time to. Returns whether the plans can be chosen from now."""
+        chooser, plans = self._chooser, self._plans
+        is_pinning = self._trace.has_pinned_streams
+        entry = plans.recall.entry if plans.recall else memory.Entry()
+        at_hand = entry.choice_at_hand(call.signature)
+        if plans.planning is None and not (is_needed_now or is_pinning):
+            if self._usage.steps == 1 and chooser.rule is Rule.TIMED and self._can_be_recorded:
+                self._recording = Recording.start(call.signature, plans.with_streams(call.inputs))
+            if entry.search is not None and entry.search.fastest == PLAIN:
+                chooser.start(entry.search, PLAIN, is_recalled=True)
+                return True
+            if not chooser.is_time_to_start(
+                call.signature, call.outlook, self._recording is not None
+            ):
+                self._recording = self._recording if self._usage.steps == 1 else None
+                return False
+        if not self._plan(in_foreground=is_pinning):
+            return False
+        assert plans.recall is not None and plans.new_search is not None
+        known = plans.recall.entry.search
+        search = known or plans.new_search
+        search = dataclasses.replace(search, untried=()) if is_pinning else search
+        champion = (at_hand or search.fastest) if is_needed_now else PLAIN
+        chooser.start(search, champion, is_recalled=known is not None)
+        if is_pinning:
+            self._do(plans.building_work(self._router.choice_to_pin), in_foreground=True)
+        elif champion == PLAIN:
+            chooser.challenge(call.signature, call.outlook, is_paid_for=True)
+        return True
+
+    @property
+    def _can_be_recorded(self) -> bool:
+        """Unseeded draws are the one thing that a verification cannot repeat."""
+        return self._options.verify and not self._trace.has_unseeded_streams
+
+    def _plan(self, in_foreground: bool = False) -> bool:
+        if self._plans.planning is None:
+            if not self._trace.has_pinned_streams:
+                self._announce()
+            self._do(self._plans.planning_work(), in_foreground=in_foreground)
+        return self._plans.planning is not None
+
+    def _make_ready(self, choice: Choice, call: Call, is_needed_now: bool) -> None:
+        plans = self._plans
+        if self._plan() and choice not in plans.candidates:
+            self._do(plans.building_work(choice))
+        candidate = plans.candidates.get(choice)
+        if candidate is None or not candidate.lacks(call.signature):
+            return
+        shapes, signature = candidate.shapes, call.signature
+        sightings, frequency = shapes.sight(signature, signature), self._usage.frequency(signature)
+        if self._is_worth_it(call, sightings, len(shapes.ready), frequency, is_needed_now):
+            if shapes.may_attempt(signature):
+                self._verify(choice, call, ())
+        elif candidate.may_vary(signature):
+            self._verify(choice, call, (), depth=Depth.NOTE)
+
+    def _is_worth_it(
         self,
-        candidate: Candidate,
+        call: Call,
+        sightings: int,
+        approved: int,
+        frequency: float,
+        is_needed_now: bool = False,
+    ) -> bool:
+        """Whether to compile one more shape, which has come that often and will come that often."""
+        if self._chooser.rule is Rule.MOST_XLA:
+            return is_due_without_a_clock(sightings, approved)
+        if is_needed_now or not self._can_run_plain:
+            return True
+        # Whatever has paid for a plan has paid for its first shape.
+        is_in_use = self._chooser.is_challenged or self._chooser.tuner.champion.uses_xla
+        is_first = (
+            not approved
+            and is_in_use
+            and (frequency > 0 or self._usage.steps <= 2 or not call.signature)
+        )
+        return is_first or self._chooser.earns(call.signature, frequency, call.outlook)
+
+    def _try_new_shapes(self, choice: Choice, call: Call, kept: Sequence[Kept]) -> bool:
+        """Returns whether any of them gets a trial."""
+        candidate, due, to_note = self._plans.candidates[choice], [], []
+        shapes, steps = candidate.shapes, self._usage.steps
+        for each in kept:
+            history = shapes.history.get(each.region, UNTRIED)
+            key = each.region.serial, each.region.key(gather_kept(each.region, each.values))
+            sightings = shapes.sight(key, call.signature)
+            frequency = sightings * (sightings > 1) / max(steps - candidate.muted_steps, sightings)
+            # A region whose sizes are known to vary has no one shape that stands for it.
+            approved = len(history.approved) + (
+                each.region.plan.colour.is_varying and self._options.mode == "auto"
+            )
+            if self._is_worth_it(call._replace(signature=()), sightings, approved, frequency):
+                due += [each] * (not self._slot.is_taken and shapes.may_attempt(key))
+            elif not history.is_variation_known and self._router.pinned is None:
+                to_note.append(each)
+        if due or to_note:
+            self._verify(choice, call, due or to_note, depth=None if due else Depth.NOTE)
+        elif self._options.mode == "auto" and not self._slot.is_taken:
+            candidate.note_fruitless(steps)
+            self._router.revoke()
+        return bool(due)
+
+    def _look_into(self, choice: Choice, call: Call, flag: int, kept: Sequence[Kept]) -> None:
+        if self._monitor.is_worth_a_look(self._usage.steps, flag) and self._options.verify:
+            # At once, so that the user hears of it even if this step is the last.
+            self._slot.allow_waiting(None)
+            self._collect()
+            self._verify(choice, call, kept, Occasion.HELD_BACK)
+        self._router.revoke()
+
+    # Doing it
+
+    def _verify(
+        self,
+        choice: Choice,
         call: Call,
         kept: Sequence[Kept],
         occasion: Occasion = Occasion.NEW_SHAPES,
-        compiles: bool = True,
-    ) -> _Work:
-        depth = Depth.COMPARE if self._options.verify else Depth.COMPILE
+        depth: Depth | None = None,
+    ) -> None:
+        plans = self._plans
+        if self._slot.is_taken or choice not in plans.candidates:
+            return
+        assert plans.recall is not None
+        candidate, recording, self._recording = plans.candidates[choice], self._recording, None
         request = Request(
-            depth if compiles else Depth.NOTE,
+            depth or (Depth.COMPARE if self._options.verify else Depth.COMPILE),
             self._options.max_shapes,
             candidate.shapes.history,
-            self._trace.plain_step(self._has_run_plain),
-            needs_xla=self._step.wants_xla,
+            self._trace.plain_step(self._router.has_run_plain),
+            needs_xla=self._needs_xla,
             has_run_plain=bool(kept) or self._usage.steps_with(call.signature) > 1,
-            can_replan=self._pinned is None,
+            can_replan=self._router.pinned is None,
             occasion=occasion,
+            verified_code=plans.recall.entry.verified,
         )
-        inputs = self._trace.stream_states(self._target.default_device).after(call.inputs)
-        snapshot = Snapshot(call.signature, inputs, [(each.region, each.values) for each in kept])
-        if compiles:
-            self._announce()
-        run = functools.partial(work.make_ready, candidate.executable, snapshot, request)
-        return _Work(
-            run, functools.partial(self._adopt_verdict, candidate, call.signature, occasion)
-        )
-
-    def _do(self, piece: _Work) -> None:
-        start = time.perf_counter()
-        try:
-            result = piece.run()
-        finally:
-            seconds = time.perf_counter() - start
-            self._seconds += seconds
-        self.routes.clear(self._usage)
-        piece.absorb(result, seconds)
-
-    def _adopt_planning(self, result: tuple[Planning, Search], _: float) -> None:
-        planning, search = result
-        known = self._recalled().entry.search
-        if self._options.mode != "auto":
-            self._tuner = Autotuner.settled_on(MOST_XLA)
-        elif self._reason_for_fixed_rule():
-            self._tuner = Autotuner.settled_on(search.first_guess)
+        if recording is not None and recording.signature == call.signature and not kept:
+            snapshot = recording.snapshot()
         else:
-            self._tuner = Autotuner(known or search, (known and known.fastest) or PLAIN)
-            self._is_recalled = known is not None
-        self._planning = planning
+            snapshot = plans.snapshot(call, kept, outlasts_the_step=not self._slot.runs_at_once)
+        if depth is None:
+            self._announce()
+        executable = candidate.executable
 
-    def _adopt_executable(self, choice: Choice, executable: Executable, _: float) -> None:
-        # Where speed is the aim, a shape that may never return is seldom worth it.
-        self._candidates[choice] = Candidate(executable, 2 if self._options.mode == "auto" else 8)
+        def afterwards(seconds: float) -> None:
+            if candidate.executable is not executable:
+                self._monitor.forgive()
+            if occasion is Occasion.SPOT_CHECK:
+                self._monitor.spot_checks.record(
+                    self._usage.steps, seconds, candidate.is_under_suspicion
+                )
+            elif depth is None:
+                plain_seconds = candidate.plain_seconds - self._chooser.budget.set_up_seconds
+                self._chooser.plain_seconds = plain_seconds
+                self._monitor.spot_checks.expect(plain_seconds)
 
-    def _adopt_verdict(
-        self,
-        candidate: Candidate,
-        signature: Signature,
-        occasion: Occasion,
-        result: tuple[Executable, Verdict],
-        seconds: float,
-    ) -> None:
-        executable, verdict = result
-        if executable is not candidate.executable:
-            self._monitor.forgive()
-        candidate.absorb(executable, verdict, signature)
-        spot_checks = self._monitor.spot_checks
-        if occasion is Occasion.SPOT_CHECK:
-            self._seconds -= seconds  # It is no part of the start-up.
-            spot_checks.record(self._usage.steps, seconds, candidate.is_under_suspicion)
-        elif verdict.approvals:
-            spot_checks.expect(verdict.plain_seconds - budget.set_up_seconds(self._trace.scan.size))
-        recall = self._recalled()
-        recall.keep(recall.entry.with_failures_of(executable.policy, executable.prepared))
+        work = plans.verifying_work(choice, snapshot, request)
+        self._slot.start(work, afterwards, is_start_up=occasion is not Occasion.SPOT_CHECK)
+        self._collect()
 
-    def _recalled(self) -> Recall:
-        if self._recall is None:
-            key = memory.key_for(self._trace.graph, self._target, self._options)
-            self._recall = Recall(key, self._options.cache_dir)
-        return self._recall
+    def _do(self, work: Work, in_foreground: bool = False) -> None:
+        self._slot.start(work, in_foreground=in_foreground)
+        self._collect()
 
-    @functools.cached_property
-    def _checked_plain(self) -> FlatCall:
-        """The plain step, in which no weight is updated while a check may still fail."""
-        assert self._planning is not None
-        graph = self._planning.prepared.graph.copy()
-        write_after_checks(graph)
-        states = self._trace.stream_states(self._target.default_device)
-        return states.feeding(Function(define(graph, "plain")))
+    def _collect(self) -> bool:
+        """Takes in the work that is done. Returns whether the slot is free for more."""
+        if (done := self._slot.collect()) is not None:
+            self._router.revoke()
+            if done.is_start_up:
+                self._chooser.charge(done.seconds, done.was_in_background)
+        return not self._slot.is_taken
 
-    # The choice of a plan
-
-    def _reason_for_fixed_rule(self) -> str:
-        if self._target.deterministic:
-            return "op determinism is on"
-        if self._trace.has_pinned_streams:
-            return "a seeded sampler cannot change plans"
-        has_collectives = any(map(op_types.is_collective, self._trace.scan.op_counts))
-        is_cluster = "job:localhost" not in self._target.default_device
-        return "all workers must round alike" if has_collectives and is_cluster else ""
-
-    def _is_time_to_plan(self, call: Call) -> bool:
-        if self._options.mode != "auto" or self._trace.has_pinned_streams:
-            return True
-        left = call.steps_left
-        if self._reason_for_fixed_rule():
-            is_short = left is not None and max(left, self._usage.steps) < _STEPS_OF_A_SHORT_JOB
-            self._is_short = is_short and not self._step.has_gradients
-            return not self._is_short
-        if self._options.cache_dir and self._recalled().is_from_disk:
-            return True
-        is_measured = self._usage.timed_steps >= budget.STEPS_TO_MEASURE
-        self._is_short = left is not None and (is_measured or left < budget.STEPS_OF_A_LONG_LOOP)
-        return budget.allows(self._last_cost, None, self._usage, left)
-
-    def _challenge(self, call: Call) -> None:
-        tuner = self._tuner
-        if tuner.state is State.WAITING and (challenger := tuner.next_candidate) is not None:
-            spent = self._seconds if tuner.search.times else None
-            if budget.allows(self._last_cost, spent, self._usage, call.steps_left):
-                tuner.prepare(challenger)
-                self._seconds_before_challenge = self._seconds
+    # Races
 
     def _start_race_if_ready(self, call: Call) -> None:
-        tuner, candidate = self._tuner, self._candidates.get(self._tuner.challenger)
-        if self._is_raced(call.signature):
-            tuner.start_race()
+        tuner = self._chooser.tuner
+        candidate = self._plans.candidates.get(tuner.challenger)
+        if self._router.is_raced(call.signature):
+            self._chooser.start_race(call.signature)
+            self._router.revoke()
         elif candidate and (candidate.is_useless or candidate.verifications >= _MOST_VERIFICATIONS):
             tuner.drop_challenger()
             self._end_race(call)
 
-    def _is_raced(self, signature: Signature) -> bool:
-        sides = self._tuner.champion, self._tuner.challenger
-        return all(self._call_for(choice, signature) is not None for choice in sides)
-
     def _end_race(self, call: Call) -> None:
-        tuner, recall = self._tuner, self._recalled()
-        self._last_cost, self._is_recalled = self._seconds - self._seconds_before_challenge, False
-        if tuner.champion == tuner.challenger:
-            # The winner was the faster of the two fastest so far.
-            fastest, second = sorted(tuner.search.times.values())[:2]
-            self._usage.rescale(fastest / second)
-        self._candidates = {c: each for c, each in self._candidates.items() if c == tuner.champion}
-        self.routes.clear(self._usage)
-        recall.keep(dataclasses.replace(recall.entry, search=tuner.search))
-        self._challenge(call)
-
-    # Routes
-
-    def _call_for(self, choice: Choice, signature: Signature) -> StepCall | None:
-        if not choice.uses_xla:
-            return self._plain
-        call = self._candidates[choice].call_for(signature) if choice in self._candidates else None
-        states = self._trace.stream_states(self._target.default_device)
-        return call and states.feeding(call)
-
-    def _issue(self, signature: Signature) -> Route:
-        tuner = self._tuner
-        calls = ((each, self._call_for(each, signature)) for each in (tuner.turn, tuner.champion))
-        choice, call = next((pair for pair in calls if pair[1]), (PLAIN, None))
-        pause = self._monitor.plain_steps_ahead(self._usage.steps) if choice.uses_xla else 0
-        if self._pinned is not None and self._pinned.uses_xla:
-            self._candidates[choice].pause(bool(pause))
-        elif pause:
-            return self.routes.issue(signature, Route(self._plain, PLAIN, pause - 1))
-        route = Route(call or self._plain, choice)
-        self._has_run_plain |= choice == PLAIN
-        if self._trace.has_pinned_streams:
-            self._pinned = choice
-        is_timing = self._options.mode == "auto" and not self._reason_for_fixed_rule()
-        is_open = self._planning is None or tuner.state is not State.SETTLED
-        champion = self._candidates.get(tuner.champion)
-        if self._fault is not None or self._pinned == PLAIN:
-            route.steps_left = FOR_GOOD
-        elif is_timing and (is_open or not self._usage.step_seconds):
-            route.is_timed = True
-            is_waiting = tuner.state not in (State.PREPARING, State.RACING)
-            if is_waiting and self._usage.timed_steps >= _STEPS_ALWAYS_TIMED:
-                route.steps_left = _TIMING_STRIDE - 1
-        elif not is_open and not (champion and champion.lacks(signature)):
-            route.steps_left = FOR_GOOD
-        if choice.uses_xla and self._fault is None:
-            wait = max((pause or self._steps_to_spot_check(signature)) - 1, 0)
-            route.steps_left = min(route.steps_left, wait)
-        return self.routes.issue(signature, route)
-
-    # Reports
+        tuner, plans = self._chooser.tuner, self._plans
+        plans.keep_only(tuner.champion, self._router.pinned)
+        self._router.revoke()
+        if plans.recall is not None:
+            plans.recall.update(lambda entry: dataclasses.replace(entry, search=tuner.search))
+        self._chooser.challenge(call.signature, call.outlook)
 
     def _publish(self) -> None:
-        if self._fault is not None:
-            return
-        tuner, champion = self._tuner, self._candidates.get(self._tuner.champion)
-        is_challenged = tuner.state in (State.PREPARING, State.RACING)
-        state = SessionState(
-            champion.executable if champion else None,
-            champion.shapes.history if champion else {},
-            self._standing(),
-            (
-                *(champion.findings if champion else ()),
-                *(self._recall.findings if self._recall else ()),
-            ),
-            outcome.timings(tuner, self._usage.step_seconds),
-            self._seconds,
-            self._planning.matched_outside if self._planning else frozenset(),
-            is_conclusive=not is_challenged and (champion is None or champion.is_conclusive),
-        )
-        if state != self.state:
-            self.state = state
+        if self._fault is None:
+            state = state_of(self._chooser, self._plans, self._slot.is_taken, self._has_ended)
+            self.state = self.state if state == self.state else state
 
-    def _standing(self) -> Finding | None:
-        tuner = self._tuner
-        if self._options.mode != "auto":
-            return None
-        if self._planning is None:
-            return Finding("too-short") if self._is_short else None
-        if reason := self._reason_for_fixed_rule():
-            detail = f"Chose {tuner.champion.name} by a fixed rule, as {reason}."
-            return Finding("plan-chosen", detail=detail)
-        if tuner.state in (State.PREPARING, State.RACING):
-            return Finding("still-timing", detail=outcome.so_far(tuner, self._seconds))
-        seconds = self._usage.step_seconds
-        detail = outcome.in_words(tuner, seconds, self._seconds, self._is_recalled)
-        return Finding("plan-chosen", detail=detail)
+
+def _reason_for_fixed_rule(trace: Trace, target: Target) -> str:
+    if target.deterministic:
+        return "op determinism is on"
+    has_collectives = any(map(op_types.is_collective, trace.scan.op_counts))
+    is_cluster = "job:localhost" not in target.default_device
+    return "all workers must round alike" if has_collectives and is_cluster else ""

@@ -9,11 +9,11 @@ import collections
 from collections.abc import Hashable
 
 from keras_xla_guard._build.gates import Gates
-from keras_xla_guard._build.region import Region
-from keras_xla_guard._trial.history import UNTRIED, History, Signature
+from keras_xla_guard._trial.history import History, Signature
 from keras_xla_guard._trial.verify import Decision, Verdict
 
 _MOST_REMEMBERED = 4096
+_AT_FIRST_SIGHT = 8
 
 
 def is_worth_another_look(count: int) -> bool:
@@ -21,27 +21,28 @@ def is_worth_another_look(count: int) -> bool:
     return count <= 4 or count & (count - 1) == 0
 
 
-class Admission:
-    """Takes the first few keys at first sight, and later ones when they recur."""
+class Sightings:
+    """How often each of many keys has come. Past a limit it starts again."""
 
-    def __init__(self, at_first_sight: int) -> None:
-        self._at_first_sight = at_first_sight
-        self._sightings: collections.Counter[Hashable] = collections.Counter()
+    def __init__(self) -> None:
+        self._counts: collections.Counter[Hashable] = collections.Counter()
 
-    def is_due(self, key: Hashable, approved: int, has_recurred: bool = False) -> bool:
-        """Counts a sighting of a key that is not among the `approved` ones."""
-        if len(self._sightings) >= _MOST_REMEMBERED:
-            self._sightings.clear()
-        self._sightings[key] += 1
-        count = self._sightings[key]
-        if count == 1 and not has_recurred:
-            return approved < self._at_first_sight
-        return is_worth_another_look(count)
+    def count(self, key: Hashable) -> int:
+        """Counts one more, and returns the total."""
+        if len(self._counts) >= _MOST_REMEMBERED and key not in self._counts:
+            self._counts.clear()
+        self._counts[key] += 1
+        return self._counts[key]
+
+
+def is_due_without_a_clock(sightings: int, approved: int) -> bool:
+    """For `mode="xla"`: the first few shapes at first sight, and later ones when they recur."""
+    return sightings > 1 or approved < _AT_FIRST_SIGHT
 
 
 class ShapeCache:
-    def __init__(self, gates: Gates, at_first_sight: int) -> None:
-        self.gates, self._admission = gates, Admission(at_first_sight)
+    def __init__(self, gates: Gates) -> None:
+        self.gates, self._sightings, self._attempts = gates, Sightings(), Sightings()
         self.history: History = {}
         # Signatures for which every region is approved, and those for which one never will be.
         self.ready: frozenset[Signature] = frozenset()
@@ -53,14 +54,13 @@ class ShapeCache:
         is_closed = any(history.is_closed for history in self.history.values())
         return not (is_closed or signature in self.ready or signature in self._refused)
 
-    def is_step_due(self, signature: Signature) -> bool:
-        """For a plan without gates. Counts a sighting, and says whether to verify it now."""
-        return self._admission.is_due(signature, len(self.ready), signature in self._once_ready)
+    def sight(self, key: Hashable, signature: Signature) -> int:
+        """Counts a sighting of `key`, in a step with `signature`, and returns the total."""
+        return self._sightings.count(key) + (bool(signature) and signature in self._once_ready)
 
-    def is_region_due(self, region: Region, key: Hashable, signature: Signature) -> bool:
-        approved = len(self.history.get(region, UNTRIED).approved)
-        has_recurred = bool(signature) and signature in self._once_ready
-        return self._admission.is_due((region.serial, key), approved, has_recurred)
+    def may_attempt(self, key: Hashable) -> bool:
+        """Counts a wish for a trial. One that settles nothing is granted ever more rarely."""
+        return is_worth_another_look(self._attempts.count(key))
 
     def absorb(
         self, verdict: Verdict, signature: Signature, has_gates: bool, is_new_plan: bool

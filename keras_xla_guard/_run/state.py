@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._choose.chooser import Chooser
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import Timing
+from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._trial.history import History
 
 
@@ -25,3 +27,27 @@ class SessionState:
     matched_outside: frozenset[str] = frozenset()
     # Whether it is worth logging: no race or first trial is under way.
     is_conclusive: bool = False
+
+
+def state_of(
+    chooser: Chooser, plans: Plans, has_work_under_way: bool, has_ended: bool
+) -> SessionState:
+    champion = plans.candidates.get(chooser.tuner.champion)
+    is_planning = has_work_under_way and not chooser.has_started
+    standing = chooser.standing(has_ended)
+    if is_planning:
+        standing = Finding("still-timing", detail="Steps are running plain while XLA is prepared.")
+    is_open = is_planning or chooser.is_challenged or (champion and not champion.is_conclusive)
+    return SessionState(
+        champion.executable if champion else None,
+        champion.shapes.history if champion else {},
+        standing,
+        (
+            *(champion.findings if champion else ()),
+            *(plans.recall.findings if plans.recall else ()),
+        ),
+        chooser.timings(),
+        chooser.seconds,
+        plans.planning.matched_outside if plans.planning else frozenset(),
+        has_ended or not is_open,
+    )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Mapping
 
 import tensorflow as tf
 
+from keras_xla_guard._choose.memory import architecture_of
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._compat.tf_internals import FlatCall
@@ -16,6 +18,7 @@ from keras_xla_guard._diagnose.target import Target, complete_device, usable_dev
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph
+from keras_xla_guard._graph.variables import copyable_variables
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
@@ -26,6 +29,7 @@ from keras_xla_guard._trial.whole_step import PlainStep
 
 # The training step of the largest keras.applications model has about a third as many.
 MOST_OPS = 300_000
+_MOST_OPS_AROUND_ONE = 24
 
 
 class TooLargeError(Exception):
@@ -40,6 +44,8 @@ class Planning:
     policy: Policy
     # The entries of the `outside` option that match an op.
     matched_outside: frozenset[str]
+    # The type of each variable that a snapshot can afford to copy, by its position.
+    copyable_variables: Mapping[int, tf.DType]
 
 
 class Trace:
@@ -49,6 +55,7 @@ class Trace:
         self.scan = scan(function.graph)
         if self.scan.size > MOST_OPS:
             raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
+        self.architecture = architecture_of(self.scan.op_counts)
         self._lock = threading.RLock()
         self._imported: tuple[Graph, list[Stream]] | None = None
         self._states: dict[str, StreamStates] = {}
@@ -67,30 +74,58 @@ class Trace:
     def _import(self) -> tuple[Graph, list[Stream]]:
         with self._lock:
             if self._imported is None:
-                graph = import_graph(self.function.graph, self.function.output_count, self.scan)
+                graph = self._read()
                 streams = make_stateless(graph)
                 for place, node in enumerate(graph.walk()):
                     node.id = place
                 self._imported = graph, streams
             return self._imported
 
+    def _read(self) -> Graph:
+        """A tape on the user's thread may be adding to the traced graph meanwhile."""
+        traced = self.function.graph
+        while True:
+            version = traced.version
+            try:
+                graph = import_graph(traced, self.function.output_count, self.scan)
+            except Exception:
+                if traced.version == version:
+                    raise
+            if traced.version == version:
+                return graph
+
     def stream_states(self, device: str) -> StreamStates:
-        with self._lock:
-            if device not in self._states:
-                self._states[device] = StreamStates(self._import()[1], device)
-            return self._states[device]
+        if device not in self._states:
+            has_streams = not self.scan.op_counts.keys().isdisjoint(STATELESS)
+            streams = self._import()[1] if has_streams else []
+            self._states.setdefault(device, StreamStates(streams, device))
+        return self._states[device]
+
+    @property
+    def has_unseeded_streams(self) -> bool:
+        return not self.scan.seeded_ops.issuperset(self.scan.op_counts.keys() & STATELESS.keys())
+
+    @property
+    def holds_compiled_code(self) -> bool:
+        """Whether the user has asked for XLA inside it. Keras does so only for single ops."""
+        return self.scan.largest_compiled > _MOST_OPS_AROUND_ONE
+
+    @property
+    def runs_as_traced(self) -> bool:
+        """False if seeded draws must go on in another plan, or if the function itself uses XLA."""
+        return self.scan.seeded_ops.isdisjoint(STATELESS) and not self.scan.largest_compiled
 
     def last_rung(self, device: str) -> FlatCall:
-        """The user's own function, unless its seeded draws must go on in another plan."""
-        if self.scan.seeded_ops.isdisjoint(STATELESS):
+        """The user's own function, wherever that is plain and can be left again."""
+        if self.runs_as_traced:
             return self.function.call
         return self.stream_states(device).feeding(self._plain_on_states().call)
 
     def plain_step(self, has_run: bool) -> PlainStep:
         """The function that plans are verified against. Only ours can draw their numbers."""
-        if not self._import()[1]:
+        if self.runs_as_traced and self.scan.op_counts.keys().isdisjoint(STATELESS):
             return PlainStep(self.function.name, has_run)
-        return PlainStep(self._plain_on_states().name, has_run and bool(self.scan.seeded_ops))
+        return PlainStep(self._plain_on_states().name, has_run and not self.runs_as_traced)
 
     def _plain_on_states(self) -> Function:
         with self._lock:
@@ -112,7 +147,7 @@ class Trace:
         if target.deterministic and options.determinism == "relax":
             pooling = (n for n in prepared.graph.walk() if n.op in hazards.NONDETERMINISTIC_POOLING)
             policy = dataclasses.replace(policy, relaxed=frozenset(pooling))
-        return Planning(prepared, policy, frozenset(matched))
+        return Planning(prepared, policy, frozenset(matched), copyable_variables(prepared.graph))
 
 
 def current_target(inputs: list[tf.Tensor]) -> Target:

@@ -5,19 +5,28 @@ from __future__ import annotations
 import dataclasses
 
 from keras_xla_guard._build.executable import Executable, compile_step
-from keras_xla_guard._choose import candidates
+from keras_xla_guard._cache.folder import plans_folder
+from keras_xla_guard._choose import candidates, memory
 from keras_xla_guard._choose.autotuner import Search
 from keras_xla_guard._choose.choice import Choice
 from keras_xla_guard._choose.memory import Entry
 from keras_xla_guard._diagnose.target import Target
 from keras_xla_guard._options import Options
+from keras_xla_guard._run.recall import Recall
 from keras_xla_guard._run.trace import Planning, Trace
 from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.varying import foreseeably_varying
-from keras_xla_guard._trial.verify import Request, Verdict, verify_and_mend
+from keras_xla_guard._trial.verify import Depth, Request, Verdict, verify_and_mend
 
 
-def plan(trace: Trace, target: Target, options: Options) -> tuple[Planning, Search]:
+def recall_for(trace: Trace, target: Target, options: Options) -> Recall:
+    key = memory.key_for(trace.graph, target, options)
+    return Recall(key, trace.architecture, options.cache_dir or plans_folder())
+
+
+def plan(
+    trace: Trace, target: Target, options: Options, recall: Recall | None
+) -> tuple[Planning, Search, Recall]:
     planning = trace.plan_for(target, options)
     if trace.has_pinned_streams:
         # Once a step has run, the plan cannot change, so sizes that will vary are split off now.
@@ -25,7 +34,11 @@ def plan(trace: Trace, target: Target, options: Options) -> tuple[Planning, Sear
             planning.policy, varying=foreseeably_varying(planning.prepared)
         )
         planning = dataclasses.replace(planning, policy=policy)
-    return planning, candidates.new_search(planning.prepared)
+    return (
+        planning,
+        candidates.new_search(planning.prepared),
+        recall or recall_for(trace, target, options),
+    )
 
 
 def build(planning: Planning, choice: Choice | None, learned: Entry) -> Executable:
@@ -38,10 +51,17 @@ def build(planning: Planning, choice: Choice | None, learned: Entry) -> Executab
 
 
 def make_ready(
-    executable: Executable, snapshot: Snapshot, request: Request
+    executable: Executable, choice: Choice, snapshot: Snapshot, request: Request, recall: Recall
 ) -> tuple[Executable, Verdict]:
     executable, verdict = verify_and_mend(executable, snapshot, request)
     if executable.regions:
         # Built here and not in a step, so that a fault in building it costs only speed.
         executable.program  # noqa: B018
+    recall.update(lambda entry: entry.with_failures_of(executable.policy, executable.prepared))
+    if verdict.approvals:
+        is_compared = request.depth is Depth.COMPARE and all(
+            f.id != "not-verified" for f in verdict.findings
+        )
+        names = [r.code_name(r.key(inputs)) for r, inputs in verdict.approvals if is_compared]
+        recall.update(lambda entry: entry.with_code(choice, snapshot.signature, names))
     return executable, verdict

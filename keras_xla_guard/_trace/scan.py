@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import attributes, tf_internals
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _FUNCTION_ATTRS = {
@@ -23,6 +23,8 @@ class Scan:
     op_counts: Mapping[str, int]
     # The types of the ops that draw from a seeded stream in their kernel.
     seeded_ops: frozenset[str]
+    # The size of the largest function inside it that has `jit_compile=True`, or else 0.
+    largest_compiled: int
 
     @property
     def size(self) -> int:
@@ -30,9 +32,9 @@ class Scan:
 
 
 def scan(graph: Any) -> Scan:
-    seeded: set[str] = set()
-    counts = _count_ops(graph, {}, seeded)
-    return Scan(counts, frozenset(seeded))
+    scanner = _Scanner()
+    counts = scanner.count_ops(graph)
+    return Scan(counts, frozenset(scanner.seeded), scanner.largest_compiled)
 
 
 def called_names(op: Any) -> list[str]:
@@ -46,27 +48,39 @@ def called_names(op: Any) -> list[str]:
     return names or [op.type] * (tf_internals.op_def(op.type) is None)
 
 
-def _count_ops(
-    graph: Any, by_function: dict[str, collections.Counter[str]], seeded: set[str]
-) -> collections.Counter[str]:
-    by_type = collections.defaultdict(list)
-    for op in graph.get_operations():
-        by_type[op.type].append(op)
-    counts = collections.Counter({op_type: len(ops) for op_type, ops in by_type.items()})
-    for op_type, ops in by_type.items():
-        if is_seedable(op_type) and any(op.get_attr("seed") or op.get_attr("seed2") for op in ops):
-            seeded.add(op_type)
-        for op in ops if called_names(ops[0]) else ():
-            for name in called_names(op):
-                if name not in by_function:
-                    inner = tf_internals.called_function(graph, name)
-                    if inner is None:
-                        raise LookupError(f"the function {name} is not in the graph")
-                    by_function[name] = _count_ops(inner[0], by_function, seeded)
-                counts.update(by_function[name])
-    return counts
+class _Scanner:
+    def __init__(self) -> None:
+        self.seeded: set[str] = set()
+        self.largest_compiled = 0
+        self._by_function: dict[str, collections.Counter[str]] = {}
+
+    def count_ops(self, graph: Any) -> collections.Counter[str]:
+        by_type = collections.defaultdict(list)
+        for op in graph.get_operations():
+            by_type[op.type].append(op)
+        counts = collections.Counter({op_type: len(ops) for op_type, ops in by_type.items()})
+        for op_type, ops in by_type.items():
+            if _is_seedable(op_type) and any(
+                op.get_attr("seed") or op.get_attr("seed2") for op in ops
+            ):
+                self.seeded.add(op_type)
+            for op in ops if called_names(ops[0]) else ():
+                for name in called_names(op):
+                    counts.update(self._count_function(graph, name))
+        return counts
+
+    def _count_function(self, caller: Any, name: str) -> collections.Counter[str]:
+        if name not in self._by_function:
+            called = tf_internals.called_function(caller, name)
+            if called is None:
+                raise LookupError(f"the function {name} is not in the graph")
+            graph, attrs = called
+            counts = self._by_function[name] = self.count_ops(graph)
+            if attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b:
+                self.largest_compiled = max(self.largest_compiled, counts.total())
+        return self._by_function[name]
 
 
-def is_seedable(op_type: str) -> bool:
+def _is_seedable(op_type: str) -> bool:
     definition = tf_internals.op_def(op_type)
     return definition is not None and any(attr.name == "seed2" for attr in definition.attr)

@@ -36,7 +36,7 @@ def oversized_buffer(
             hlo = function_ir(
                 region.xla.name, region.xla_inputs(inputs), "hlo", region.plan.colour.device
             )
-    except ValueError:
+    except (ValueError, tf.errors.OpError, MemoryError):
         return None  # The compilation that follows has the better message.
     padded, others = dict[Node, int](), [0]
     for shape, opcode, name in (

@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.evaluate import byte_size, interpret, run_node
-from keras_xla_guard._graph.ir import Node, Value, written_handles
+from keras_xla_guard._graph.ir import VARIABLE_READS, Node, Value, written_handles
 from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._reproduce.evidence import Evidence, as_kept
+from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._trial.comparison import (
     Digest,
     Jitter,
@@ -41,6 +42,10 @@ class _Found(Exception):
         self.failure = Failed(Fault.WRONG_RESULT, detail, node, evidence=evidence)
 
 
+class _EndlessLoop(Exception):
+    """A NaN has reached a loop's condition, so a plain loop on XLA's values might never end."""
+
+
 def find_wrong_op(
     region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], suspects: list[int]
 ) -> Failed | None:
@@ -53,7 +58,7 @@ def find_wrong_op(
         return found.failure
     except OUT_OF_MEMORY_ERRORS:
         raise
-    except tf.errors.OpError:
+    except (tf.errors.OpError, _EndlessLoop):
         return _UNEXPLAINED
     # Returning every value changes how XLA fuses ops, which might have hidden the fault.
     still_off = disagreements(expected, opened, narrowing.precision)
@@ -115,7 +120,10 @@ class _Narrowing:
         inputs = [
             self._xla_handles[v] if v in self._xla_handles else self._values[v] for v in part.inputs
         ]
-        return dict(zip(shown, part.run_compiled(inputs)[0], strict=True))
+        outputs, flag = part.run_compiled(inputs)
+        if flag == NOT_FINITE:
+            raise _EndlessLoop
+        return dict(zip(shown, outputs, strict=True))
 
     def _check(self, node: Node, seen: dict[Value, tf.Tensor]) -> None:
         if node.op == "NoOp":
@@ -140,6 +148,9 @@ class _Narrowing:
             wrong = [place for place in wrong if expected[place].distance(actual[place]) > leeway]
             runs = (functools.partial(with_moved_inputs, level) for level in Jitter.LEVELS)
             wrong = unexplained(wrong, expected, actual, runs)
+        if wrong and node.op in VARIABLE_READS:
+            earlier = self._region.plan.nodes[: self._region.plan.nodes.index(node)]
+            self._blame_writer(node.inputs[0], earlier, outputs[0], from_xla[0])
         if wrong:
             given = dict(zip(node.inputs, map(as_kept, inputs), strict=True))
             detail = worst_pair(outputs[ports[wrong[0]]], from_xla[ports[wrong[0]]])
@@ -151,9 +162,15 @@ class _Narrowing:
             expected, actual = self._in_plain.after(index), self._in_xla.after(index)
             if disagreements([Digest.of(expected, old)], [Digest.of(actual, old)], self.precision):
                 handle = self._region.inputs[index]
-                writers = [n for n in self._region.plan.nodes if handle in written_handles([n])]
-                evidence = evidence_of(self._region, self._inputs, writers[-1:])
-                raise _Found(writers[-1], worst_pair(expected, actual), evidence)
+                self._blame_writer(handle, self._region.plan.nodes, expected, actual)
+
+    def _blame_writer(
+        self, handle: Value, nodes: list[Node], expected: tf.Tensor, actual: tf.Tensor
+    ) -> None:
+        writers = [node for node in nodes if handle in written_handles([node])]
+        if writers:
+            evidence = evidence_of(self._region, self._inputs, writers[-1:])
+            raise _Found(writers[-1], worst_pair(expected, actual), evidence)
 
 
 def _value_sizes(region: Region, inputs: list[tf.Tensor]) -> tuple[Mapping[Value, int], int]:

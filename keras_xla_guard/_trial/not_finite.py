@@ -8,10 +8,14 @@ import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.evaluate import interpret, run_node
+from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._graph.variables import accesses
 from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._partition.work import is_heavy
+from keras_xla_guard._rewrite.hidden_nans import check_hidden_nans
 from keras_xla_guard._trial import narrowing
 from keras_xla_guard._trial.bisection import first_bad_op
 from keras_xla_guard._trial.comparison import Digest, count_not_finite
@@ -30,7 +34,21 @@ def explain(
     if in_plain:
         has_nan = any(sign == 0 for _, sign in in_plain)
         return PlainNotFinite(frozenset(() if has_nan else in_plain))
+    if _has_hidden_nans_in_plain(region, inputs):
+        return PlainNotFinite(frozenset(), is_handled=True)
     return blame(region, inputs, plan, expected)
+
+
+def _has_hidden_nans_in_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
+    graph = region.graph.copy()
+    if not check_hidden_nans(graph):
+        return False
+    try:
+        with tf.device(region.plan.colour.device):
+            Function(define(graph, "plain"))(Copies.for_region(region, inputs).inputs)
+    except tf.errors.InvalidArgumentError:
+        return True  # The region itself has just run on these inputs, so it is one of the checks.
+    return False
 
 
 def blame(region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]) -> Failed:
@@ -61,22 +79,10 @@ def _not_finite_in_plain(region: Region, expected: list[Digest]) -> set[tuple[No
     for place in check.results:
         found |= {(outputs[place].node, sign) for sign in expected[place].not_finite}
     for index, digest in zip(region.written, expected[len(outputs) :], strict=True):
-        writers = _writers(Graph([], region.plan.nodes, []), region.inputs[index])
+        users = accesses(Graph([], region.plan.nodes, []), region.inputs[index])
+        writers = [node for node in users if op_types.writes_a_variable(node.op)]
         found |= {(node, sign) for sign in digest.not_finite for node in writers}
     return found - check.infinities
-
-
-def _writers(graph: Graph, handle: Value) -> list[Node]:
-    found = []
-    for node in graph.nodes:
-        if op_types.writes_a_variable(node.op) and handle in node.inputs:
-            found.append(node)
-        for body in node.bodies:
-            pairs = zip(body.args, node.operands, strict=True)
-            found += [
-                n for arg, each in pairs if each == handle for n in _writers(body, Value(arg))
-            ]
-    return found
 
 
 def _first_op_with_new_nans(region: Region, inputs: list[tf.Tensor], plan: Plan) -> Node | None:

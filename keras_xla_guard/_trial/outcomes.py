@@ -44,8 +44,10 @@ class PlainNotFinite:
 
     # If plain has no NaN: the ops that write or make its infinities, each with their sign.
     infinities: frozenset[tuple[Node, int]]
-    # XLA's, if they agree with plain's and the region has no writes that it has held back.
+    # XLA's, if they agree with plain's, and say enough about the region to approve it.
     outputs: list[tf.Tensor] | None = None
+    # The step itself deals with them, as loss scaling does, and none reaches a result.
+    is_handled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Failed:
     may_be_chance: bool = False
     # Whether the fault lies with every op of the culprit's type.
     is_general: bool = False
+    # False if plain has not run, so that a NaN may be its own too.
+    was_compared: bool = True
     # Earlier ops whose rounding the culprit depends on, and which leave XLA with it.
     contributors: tuple[Node, ...] = ()
     evidence: Evidence | None = None

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._graph.handles import new_variable, read
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._graph.knowledge import Knowledge
 from keras_xla_guard._trial.history import Signature
@@ -23,6 +24,22 @@ class Snapshot:
     # Inputs of single regions, without their variables, such as those that a gate has kept. If
     # there are any, only those regions are tried.
     region_inputs: RegionInputs = ()
+    # What a real plain step has made of these inputs: its results, and then by position what its
+    # variables held afterwards. It spares a slow step a second plain run.
+    outcome: tuple[list[tf.Tensor], Mapping[int, tf.Tensor]] | None = None
+
+
+def contents_of(inputs: list[tf.Tensor], dtypes: Mapping[int, tf.DType]) -> dict[int, tf.Tensor]:
+    """What some of the variables among `inputs` hold now. A later write leaves it as it is."""
+    return {index: read(inputs[index], dtype) for index, dtype in dtypes.items()}
+
+
+def with_contents(inputs: list[tf.Tensor], contents: Mapping[int, tf.Tensor]) -> list[tf.Tensor]:
+    """`inputs`, with variables of their own that real steps do not change."""
+    return [
+        new_variable(contents[index], tensor.device) if index in contents else tensor
+        for index, tensor in enumerate(inputs)
+    ]
 
 
 def gather(

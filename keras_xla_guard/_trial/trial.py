@@ -73,8 +73,16 @@ def _held_back(
     executable: Executable, region: Region, inputs: list[tf.Tensor], expected: list[Digest]
 ) -> Failed | PlainNotFinite:
     found = not_finite.explain(region, inputs, executable.plan, expected)
-    if isinstance(found, Failed) or region.written:
+    if isinstance(found, Failed):
         return found
+    if region.written:
+        if not found.is_handled:
+            return found
+        # Loss scaling often skips its first steps, which must not keep them from XLA for long.
+        outputs = region.run_compiled(Reference.of(region).copies(inputs).inputs)[0]
+        pairs = expected[: len(outputs)], [Digest.of(each) for each in outputs]
+        is_same = not disagreements(*pairs, Reference.of(region).precision)
+        return dataclasses.replace(found, outputs=outputs if is_same else None)
     outputs = region.run_compiled(inputs)[0]
     wrong = _mismatch(executable, region, inputs, expected, [Digest.of(each) for each in outputs])
     return wrong or dataclasses.replace(found, outputs=outputs)
@@ -129,9 +137,9 @@ def _run_in_xla(
         if too_large is not None:
             return too_large, []
         copies = reference.copies(inputs)
-        outputs, flag = region.run_compiled(copies.inputs)
+        outputs, flag = region.with_cached_code(lambda: region.run_compiled(copies.inputs))
         if flag == NOT_FINITE:
-            return Failed(Fault.NOT_FINITE, "", may_be_chance=True), []
+            return Failed(Fault.NOT_FINITE, "", was_compared=wants_digests), []
         if flag:
             detail = "Its form for XLA does not cover these inputs."
             owner = region.lowered.owner_of(flag)

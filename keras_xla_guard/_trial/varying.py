@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from keras_xla_guard._build.region import Region, ShapeKey
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._diagnose import op_kinds
 from keras_xla_guard._diagnose.constants import named_constant_inputs
 from keras_xla_guard._diagnose.obstacles import finding_of
 from keras_xla_guard._graph.evaluate import interpret, run_node
-from keras_xla_guard._graph.ir import Node, Value, within
+from keras_xla_guard._graph.ir import Node, Value, data_ancestors, within
+from keras_xla_guard._graph.knowledge import MEASURES
 from keras_xla_guard._partition.work import is_heavy
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.copies import Copies
@@ -46,6 +48,19 @@ def _resized(region: Region, inputs: list[tf.Tensor], key: ShapeKey) -> list[tf.
         numbers = np.frombuffer(content, inputs[index].dtype.as_numpy_dtype)
         resized[index] = tf.constant(numbers.reshape(resized[index].shape))
     return resized
+
+
+def foreseen_keys(region: Region, inputs: list[tf.Tensor]) -> list[ShapeKey]:
+    """A size that is drawn at random will vary, so there is no need to wait and see."""
+    other = list(inputs)
+    for index in region.lowered.constants:
+        sources = data_ancestors(
+            [region.inputs[index].node], through=lambda n: n.op not in MEASURES
+        )
+        is_drawn = any(op_kinds.finding_for(node.op) == "random-sampler" for node in sources)
+        if is_drawn and inputs[index].dtype.is_integer:
+            other[index] = tf.where(inputs[index] > 1, inputs[index] - 1, inputs[index])
+    return [key for key in [region.key(other)] if key != region.key(inputs)]
 
 
 def foreseeably_varying(prepared: Prepared) -> frozenset[Node]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region, ShapeKey
 from keras_xla_guard._diagnose.obstacles import finding_at
 from keras_xla_guard._diagnose.target import is_present
+from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Policy
@@ -26,6 +28,7 @@ from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
+from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
     Failed,
@@ -38,8 +41,10 @@ from keras_xla_guard._trial.reference import why_only_xla_may_run
 from keras_xla_guard._trial.rehearsal import rehearse
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
 from keras_xla_guard._trial.trial import NO_MEMORY_TO_COMPARE, run_trial
-from keras_xla_guard._trial.varying import is_worth_splitting, varying_ops
+from keras_xla_guard._trial.varying import foreseen_keys, is_worth_splitting, varying_ops
 from keras_xla_guard._trial.whole_step import PlainStep, WholeStep, can_be_replayed
+
+_NAN_WITHOUT_AN_OP = "XLA gave a NaN or an infinity in one step, which therefore ran plain."
 
 
 class Depth(enum.Enum):
@@ -72,6 +77,8 @@ class Request:
     # How many batches a failure that may be chance must show on.
     chances: int = 3
     occasion: Occasion = Occasion.NEW_SHAPES
+    # Code that has agreed with plain for an earlier model, as `Region.code_name` gives it.
+    verified_code: frozenset[str] = frozenset()
 
 
 class Decision(enum.Enum):
@@ -184,14 +191,19 @@ class _Verification:
         plain, is_here = self._request.plain_step, is_present(self._prepared.target.default_device)
         if plain is None or self._depth is not Depth.COMPARE or not self._history or not is_here:
             return None
-        if not can_be_replayed(self._prepared.graph):
+        is_known = not self._is_recheck and all(map(self._has_verified_code, self._history))
+        if is_known or not can_be_replayed(self._prepared.graph):
             return None
         try:
-            return WholeStep(self._prepared, plain, self._snapshot.inputs)
+            return WholeStep(self._prepared, plain, self._snapshot)
         except (tf.errors.OpError, MemoryError) as error:
             # Single regions may still fit, or have all their kernels.
             self._plain_error = "" if why_only_xla_may_run(error) else str(error)
             return None
+
+    def _has_verified_code(self, region: Region) -> bool:
+        """For some shapes, at least."""
+        return any(name.startswith(region.definition.name) for name in self._request.verified_code)
 
     def _try_as_one(self, whole: WholeStep) -> None:
         compiled = self._compiled = {}
@@ -201,7 +213,7 @@ class _Verification:
         is_ready = self._is_recheck or self._is_ready_but_for(compiled)
         if not (compiled or self._is_recheck or self._has_flagged):
             return
-        if is_ready and self._agrees(whole, Gates(self._prepared.target.host)):
+        if is_ready and self._agrees_as_one(whole):
             for region in self._history:
                 self._update(region, chance_failures=0)
             for region, inputs in compiled.items():
@@ -210,6 +222,24 @@ class _Verification:
         self._rehearse(self._arguments)
         if self._is_ready_but_for({}):
             whole.check_import()
+
+    @property
+    def _only_region(self) -> Region | None:
+        """If it is the whole step, comparing the step is all the trial that it needs."""
+        units = self._executable.plan.schedules[self._prepared.graph]
+        is_alone = (
+            len(units) == len(self._history) == 1 and self._executable.layout is Layout.ATOMIC
+        )
+        return next(iter(self._history)) if is_alone else None
+
+    def _agrees_as_one(self, whole: WholeStep) -> bool:
+        agrees = functools.partial(self._agrees, whole, Gates(self._prepared.target.host))
+        if self._only_region is None:
+            return agrees()
+        try:
+            return self._only_region.with_cached_code(agrees)
+        except tf.errors.OpError:
+            return False  # The region's own trial will name the op.
 
     def _try_behind_gates(self, whole: WholeStep) -> None:
         """Gates that have approved nothing run every region plain, and keep its inputs."""
@@ -283,6 +313,11 @@ class _Verification:
         elif self._depth is Depth.LOWER or not is_present(region.plan.colour.device):
             if (failure := lowering_failure(region, inputs)) is not None:
                 self._fail(region, key, failure)
+        elif self._compiled is not None and region is self._only_region:
+            if (failure := oversized_buffer(self._executable, region, inputs)) is not None:
+                self._fail(region, key, failure)
+            else:
+                self._compiled[region] = inputs
         else:
             return self._run_trial(region, key, inputs)
         return None
@@ -290,7 +325,8 @@ class _Verification:
     def _run_trial(
         self, region: Region, key: ShapeKey, inputs: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
-        compares = self._depth is Depth.COMPARE and self._compiled is None
+        is_known = not self._is_recheck and region.code_name(key) in self._request.verified_code
+        compares = self._depth is Depth.COMPARE and self._compiled is None and not is_known
         outcome = run_trial(self._executable, region, inputs, compares, self._request.needs_xla)
         if isinstance(outcome, Passed) and outcome.unverified_because and self._plain_can_run:
             outcome = NO_MEMORY_TO_COMPARE
@@ -323,6 +359,8 @@ class _Verification:
 
     def _meet_plain_nans(self, region: Region, outcome: PlainNotFinite) -> None:
         policy, history = self._executable.policy, self._history[region]
+        if outcome.is_handled:
+            return
         if self._is_plain_step_finite:
             # They start between regions, from values that XLA has rounded in its own way.
             if self._catch(region, Failed(Fault.NOT_FINITE, "")) and self._request.can_replan:
@@ -343,7 +381,7 @@ class _Verification:
         is_repeat = self._history[region].has_made_nans or self._request.chances == 1
         self._update(region, has_made_nans=True)
         if not is_repeat and failure.culprit is None:
-            self._findings.append(Finding("not-finite-caught"))
+            self._findings.append(Finding("not-finite-caught", detail=_NAN_WITHOUT_AN_OP))
         elif not is_repeat and failure.culprit is not None:
             caught = finding_at(
                 "not-finite-caught", failure.culprit, failure.detail, failure.evidence
@@ -354,7 +392,7 @@ class _Verification:
     def _is_certain(self, region: Region, failure: Failed) -> bool:
         """Whether `failure` calls for a change of plan."""
         fault, occasion = failure.fault, self._request.occasion
-        if fault is Fault.NOT_FINITE and self._compiled is not None:
+        if fault is Fault.NOT_FINITE and not failure.was_compared:
             self._has_flagged = True  # Only a comparison with the region's plain form can tell.
             return False
         if fault is Fault.OUT_OF_MEMORY and self._is_recheck:
@@ -394,8 +432,11 @@ class _Verification:
             self._update(region, is_variation_known=True)
             return
         seen = {**dict(history.first_keys), key: self._snapshot.signature}
+        seen.update({each: self._snapshot.signature for each in foreseen_keys(region, inputs)})
         # Two shapes may be a full batch and a short one, unless the steps were alike.
-        are_alike = len(set(seen.values())) == 1 and bool(self._snapshot.signature)
+        fetches = any(op_types.is_pipeline(node.op) for node in self._prepared.graph.walk())
+        same_shapes = len({each.shapes for each in seen}) == 1
+        are_alike = len(set(seen.values())) == 1 and (same_shapes or not fetches)
         if len(seen) < (2 if is_urgent or are_alike else 3):
             self._update(region, first_keys=tuple(seen.items()))
             return

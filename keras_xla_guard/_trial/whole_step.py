@@ -15,11 +15,12 @@ from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph, Value, written_handles
-from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._graph.variables import large_tables, variable_dtypes
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
 from keras_xla_guard._trial.reference import Reference
+from keras_xla_guard._trial.snapshot import Snapshot
 
 
 class MisreadStep(Exception):
@@ -36,7 +37,9 @@ class PlainStep:
 
 
 def can_be_replayed(graph: Graph) -> bool:
-    """Whether a run on copies of its variables changes nothing, and gives the same numbers."""
+    """Whether a run on copies of its variables is cheap, changes nothing and is repeatable."""
+    if not large_tables(graph).isdisjoint(written_handles(graph.nodes)):
+        return False
     leaves = [node for node in graph.walk() if not node.bodies]
     if any("seed2" in node.attrs or tf.resource in node.dtypes for node in leaves):
         return False
@@ -46,9 +49,9 @@ def can_be_replayed(graph: Graph) -> bool:
 
 
 class WholeStep:
-    def __init__(self, prepared: Prepared, plain: PlainStep, inputs: list[tf.Tensor]) -> None:
+    def __init__(self, prepared: Prepared, plain: PlainStep, snapshot: Snapshot) -> None:
         """Runs the plain step, and raises what that raises."""
-        graph = prepared.graph
+        graph, inputs = prepared.graph, snapshot.inputs
         self._prepared, self._inputs = prepared, inputs
         self._caller = functools.partial(
             tf_internals.function_caller, plain.name, len(graph.results)
@@ -62,7 +65,15 @@ class WholeStep:
             constants=(),
             precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
         )
-        self._expected = self._reference.digests(inputs)
+        if snapshot.outcome is None:
+            self._expected = self._reference.digests(inputs)
+            return
+        outputs, after = snapshot.outcome
+        before = self._reference.copies(inputs).before
+        self._expected = [
+            *map(Digest.of, outputs),
+            *(Digest.of(after[i], old) for i, old in before.items()),
+        ]
 
     @property
     def is_finite(self) -> bool:

@@ -178,7 +178,9 @@ def test_gather_gives_zeros_on_a_gpu_and_is_checked_on_a_cpu():
     assert for_cpu.regions[0].lowered.can_fail_in_a_step
     (region,) = for_gpu.regions
     assert not region.lowered.check_owners and for_gpu.hlo()
-    result = region.xla(for_gpu.inputs(region))[0]
+    result = region.xla(for_gpu.inputs(region) + list(map(tf.constant, region.lowered.parameters)))[
+        0
+    ]
     np.testing.assert_array_equal(result, [x[1] * 2, [0, 0], [0, 0]])
 
 

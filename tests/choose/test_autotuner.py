@@ -71,7 +71,7 @@ def test_a_race_sees_through_noise_and_changing_shapes():
     for step in range(150):
         length = 1 + step % 5
         stall = 10 if generator.random() < 0.1 else generator.uniform(0.9, 1.1)
-        race.record(race.turn, length, length * stall * (0.8 if race.turn else 1))
+        race.record(race.turn, length, 1e-3 * length * stall * (0.8 if race.turn else 1))
         if race.ratio():
             break
     assert race.ratio() == pytest.approx(0.8, abs=0.08)

@@ -1,18 +1,28 @@
 """`mode="auto"`. The clock is replaced, so that no test depends on the machine's speed."""
 
+import concurrent.futures
 import json
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, ids, normal, only_function, small_model, train_both
+from support import (
+    assert_close,
+    forget_this_process,
+    ids,
+    normal,
+    only_function,
+    small_model,
+    train_both,
+)
 
 from keras_xla_guard import guard
-from keras_xla_guard._choose import memory, parts
+from keras_xla_guard._choose import parts
 from keras_xla_guard._choose.choice import MOST_XLA as ALL
 from keras_xla_guard._choose.choice import PLAIN, Choice, Family
 from keras_xla_guard._diagnose import kernels
+from keras_xla_guard._run import background, work_slot
 from keras_xla_guard._run.session import Session
 
 X, Y = normal(8, 4), normal(8, 1)
@@ -24,11 +34,20 @@ def clock(monkeypatch):
     """Seconds per step, by plan. It also lists the plans that were timed."""
     seconds, timed, record = {}, [], Session.record
 
-    def fake(self, call, route, _):
+    def fake(self, call, route, outputs, _):
         timed.extend([route.choice] * route.is_timed)
-        return record(self, call, route, seconds.get(route.choice, 1))
+        return record(self, call, route, outputs, seconds.get(route.choice, 1))
 
+    def finish_within_the_step(work):
+        future = submit(work)
+        concurrent.futures.wait([future])
+        return future
+
+    submit = background.submit
     monkeypatch.setattr(Session, "record", fake)
+    monkeypatch.setattr(background, "submit", finish_within_the_step)
+    monkeypatch.setattr(background, "is_busy", lambda: False)
+    monkeypatch.setattr(work_slot, "_timed", lambda run: (run(), 0.3))
     return seconds, timed
 
 
@@ -98,13 +117,15 @@ def test_filter_gradients_leave_xla_for_one_more_region(determinism):
 
 
 def test_a_job_that_ends_during_a_race_says_so(clock):
-    clock[0].update({PLAIN: 4, ALL: 2})
-    step, _ = loop(guard, steps=12)
+    clock[0].update({PLAIN: 1, ALL: 0.8})
+    step, _ = loop(guard, steps=1)
+    while ALL not in clock[1]:
+        step(X)
     assert "still-timing" in ids(step) and "plan-chosen" not in ids(step)
 
 
 def test_a_job_that_grows_long_is_compiled_after_few_timed_steps(clock):
-    clock[0].update({PLAIN: 1e-3, ALL: 5e-4})
+    clock[0].update({PLAIN: 4e-3, ALL: 2e-3})
     model = guard(small_model())
     for _ in range(2):
         model.fit(X, Y, batch_size=1, epochs=6, verbose=0)
@@ -154,7 +175,7 @@ def test_a_cached_plan_is_pinned_from_the_first_step(clock, tmp_path):
     loop(guard(cache_dir=tmp_path))
     (entry,) = tmp_path.iterdir()
     assert json.loads(entry.read_text())["version"] == 2
-    memory._in_process.clear()
+    forget_this_process()
     clock[1].clear()
     step, _ = loop(guard(cache_dir=tmp_path), steps=1)
     assert clock[1] == [ALL] and only_function(step).regions == 1 and only_function(step).verified
@@ -169,7 +190,7 @@ def test_a_cached_failure_is_not_compiled_again(tmp_path, monkeypatch):
         return ids(guarded)
 
     assert run() == {"compile-error"}
-    memory._in_process.clear()
+    forget_this_process()
     monkeypatch.delattr("keras_xla_guard._trial.compile_errors.explain")
     assert run() == {"compile-error"}
 
@@ -195,14 +216,15 @@ def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
 
 
 def test_a_long_job_takes_up_the_search_of_a_short_one(clock, tmp_path):
-    clock[0].update({PLAIN: 0.04, ALL: 0.038, NO_PRODUCTS: 0.01})
-    short, _ = loop(guard(cache_dir=tmp_path), steps=24)
+    clock[0].update({PLAIN: 0.2, ALL: 0.19, NO_PRODUCTS: 0.01})
+    short, _ = loop(guard(cache_dir=tmp_path), steps=40)
     assert [timing.plan for timing in only_function(short).timings] == ["the plain graph", "XLA"]
-    memory._in_process.clear()
+    forget_this_process()
     clock[0].update({PLAIN: 4, ALL: 3.8, NO_PRODUCTS: 1})
+    clock[1].clear()
     long, _ = loop(guard(cache_dir=tmp_path))
     assert [each.plan for each in only_function(long).timings if each.chosen] == [NO_PRODUCTS.name]
-    assert PLAIN not in clock[1][24:]
+    assert PLAIN not in clock[1]
 
 
 def test_a_folder_from_release_0_2_opens_without_a_warning(tmp_path):

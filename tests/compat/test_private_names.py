@@ -19,6 +19,7 @@ from keras_xla_guard._compat import (
     tf_internals,
     xla_ops,
 )
+from keras_xla_guard._entry import jobs
 
 pytestmark = pytest.mark.core
 PACKAGE = pathlib.Path(keras_xla_guard.__file__).parent
@@ -33,7 +34,7 @@ UNDOCUMENTED = {
 }
 # Those of Python's own library, and this package's.
 ALLOWED = re.compile(
-    r"_(replace|asdict|exit|xla_guard\w*|entry\..*|report\..*|cli|grad|)$|__\w+__$"
+    r"_(replace|asdict|exit|_cxa_atexit|cache\..*|xla_guard\w*|entry\..*|report\..*|cli|grad|)$|__\w+__$"
 )
 
 
@@ -79,7 +80,7 @@ def test_handles_tell_their_variable_its_shape_and_its_type():
     first, second = tf.Variable([1.0]), tf.Variable([1.0])
     identity = tf_internals.resource_identity
     assert identity(first.handle) == identity(tf.identity(first.handle)) != identity(second.handle)
-    assert dry_calls.variable_dtype(first.handle) == tf.float32
+    assert dry_calls.variable_spec(first.handle) == tf.TensorSpec([1])
     assert tf_internals.variable_shape(
         tf.function(lambda: first + 1).get_concrete_function().inputs[0]
     ) == [1]
@@ -133,7 +134,7 @@ def test_what_is_read_from_keras_frames():
             return x
 
     def on_batch(batch, logs):
-        seen.setdefault("calls", keras_internals.planned_calls())
+        seen.setdefault("calls", jobs.outlook().steps_left)
 
     model = small_model(Spy(name="spy"))
     callback = keras.callbacks.LambdaCallback(on_train_batch_begin=on_batch)

@@ -84,3 +84,19 @@ def test_a_report_without_faults_writes_nothing_and_a_pickled_one_holds_no_data(
     assert report(guarded).save_reproducer(tmp_path) == []
     stored = pickle.loads(pickle.dumps(report(run_both(tf.math.special.dawsn, normal(3)))))
     assert stored.findings and stored.save_reproducer(tmp_path) == []
+
+
+def test_a_branch_that_only_writes_a_variable(miscompile, tmp_path):
+    miscompile("Cos", lambda op, x: tf.sin(x))
+    total = tf.Variable(tf.zeros(3))
+
+    def step(x):
+        if x[0] > 0:
+            total.assign(tf.cos(x))
+        return total + 0
+
+    guarded = guard(step, mode="xla")
+    guarded(tf.ones(3))
+    scripts = report(guarded).save_reproducer(tmp_path)
+    assert {each.stem.partition("_")[2] for each in scripts} == {"If", "Cos"}
+    assert not any("raises" in plain + xla for plain, xla in run(scripts))

@@ -115,7 +115,7 @@ def test_ctrl_c_leaves_whole_steps_and_a_usable_function(stage, expected, monkey
 
 
 def test_ctrl_c_while_determinism_is_relaxed_restores_it(monkeypatch, determinism):
-    def interrupted(region):
+    def interrupted(region, inputs):
         assert not tf_internals.is_deterministic()
         raise KeyboardInterrupt
 
@@ -124,7 +124,7 @@ def test_ctrl_c_while_determinism_is_relaxed_restores_it(monkeypatch, determinis
             orig_input=x, orig_output=x, grad=x, ksize=[1] * 4, strides=[1] * 4, padding="VALID"
         )
 
-    monkeypatch.setattr(Region, "launch", property(interrupted))
+    monkeypatch.setattr(Region, "xla_inputs", interrupted)
     with pytest.raises(KeyboardInterrupt):
         guard(pool_gradient, mode="xla", determinism="relax")(tf.ones([1, 2, 2, 1]))
     assert tf_internals.is_deterministic()

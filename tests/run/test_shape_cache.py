@@ -8,7 +8,7 @@ from keras_xla_guard._build.executable import compile_step
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._run import shape_cache
-from keras_xla_guard._run.shape_cache import Admission, ShapeCache
+from keras_xla_guard._run.shape_cache import ShapeCache, Sightings, is_due_without_a_clock
 from keras_xla_guard._trial.history import RegionHistory
 from keras_xla_guard._trial.verify import Decision, Verdict
 
@@ -17,27 +17,27 @@ SHORT, LONG = ((3,),), ((9,),)
 
 
 def test_the_first_keys_are_due_at_once_and_later_ones_when_they_recur():
-    admission = Admission(at_first_sight=2)
-    assert admission.is_due("a", approved=1) and not admission.is_due("b", approved=2)
-    assert admission.is_due("b", approved=2) and admission.is_due("c", 2, has_recurred=True)
+    assert is_due_without_a_clock(sightings=1, approved=1)
+    assert not is_due_without_a_clock(sightings=1, approved=8)
+    assert is_due_without_a_clock(sightings=2, approved=8)
 
 
 def test_a_key_that_is_never_approved_is_tried_ever_more_rarely():
-    admission = Admission(at_first_sight=1)
-    assert [n for n in range(1, 100) if admission.is_due("a", 0)] == [1, 2, 3, 4, 8, 16, 32, 64]
+    cache = ShapeCache(Gates(CPU))
+    assert [n for n in range(1, 100) if cache.may_attempt("a")] == [1, 2, 3, 4, 8, 16, 32, 64]
 
 
 def test_sightings_are_bounded():
-    admission = Admission(at_first_sight=0)
+    sightings = Sightings()
     for key in range(3 * shape_cache._MOST_REMEMBERED):
-        admission.is_due(key, 0)
-    assert len(admission._sightings) <= shape_cache._MOST_REMEMBERED
+        sightings.count(key)
+    assert len(sightings._counts) <= shape_cache._MOST_REMEMBERED
 
 
 @pytest.fixture
 def absorb():
     (region,) = compile_step(draw("a = Sin x", results="a"), Policy()).regions.values()
-    cache, inputs = ShapeCache(Gates(CPU), at_first_sight=0), [tf.ones(3)]
+    cache, inputs = ShapeCache(Gates(CPU)), [tf.ones(3)]
 
     def absorb(signature, decision, is_new_plan=False, **history):
         history = {
@@ -66,4 +66,4 @@ def test_a_refusal_is_final(absorb, history):
 def test_a_new_plan_starts_afresh_but_knows_what_recurs(absorb):
     absorb(SHORT, Decision.APPROVED)
     cache = absorb(LONG, Decision.APPROVED, is_new_plan=True)
-    assert cache.ready == {LONG} and cache.is_step_due(SHORT) and not cache.is_step_due(((5,),))
+    assert cache.ready == {LONG} and cache.sight(SHORT, SHORT) == 2 and cache.sight(5, ((5,),)) == 1

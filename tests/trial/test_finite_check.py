@@ -140,16 +140,52 @@ def test_a_metric_that_is_nan_keeps_training_in_xla(held_back):
     assert len(held_back) == 1
 
 
-def test_loss_scaling_skips_its_steps_inside_xla(held_back):
+def test_loss_scaling_skips_plains_steps_and_raises_no_alarm(held_back):
     keras.mixed_precision.set_global_policy("mixed_float16")
-    x, y = normal(24, 4), 1e5 * normal(24, 1)
+    x, y = normal(24, 4), 3000 * normal(24, 1)
     model = train_both(
         lambda: small_model(optimizer="sgd"),
         lambda model: model.fit(x, y, 4, verbose=0, shuffle=False),
         rtol=5e-2,
         atol=5e-2,
     )
-    assert model.optimizer.dynamic_scale < 2**15 and not held_back
+    assert model.optimizer.dynamic_scale < 2**15 and only_function(model).verified
+    assert not ids(model) and len(held_back) <= 4
+
+
+def skip_unless_finite(x, total):
+    update = tf.math.erf(x)
+    if tf.reduce_all(tf.math.is_finite(update)):
+        total.assign_add(update + 1)
+    return x
+
+
+def halve_until_small(x, total):
+    x = tf.math.erf(x)
+    while not tf.reduce_all(tf.abs(x) < 1e-3):
+        x /= 2
+    return tf.reduce_sum(tf.cast(x < 1, tf.int32))
+
+
+def whole_root(x, total):
+    return tf.cast(tf.round(tf.sqrt(tf.math.erf(x)) * 4), tf.int32)
+
+
+@pytest.mark.parametrize("step", [skip_unless_finite, halve_until_small, whole_root])
+def test_a_nan_that_would_leave_no_trace_is_caught(step, nan_at_zero):
+    converted = tf.autograph.to_graph(step)
+    assert "not-finite-caught" in ids(run_guarded(converted, [MILD, MILD, HARD, MILD]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_equal_products_cancel_exactly(dtype):
+    def differences(a, b, squares):
+        return a * a - b * b, squares - tf.square(a), a * a + b * b - 2 * a * b
+
+    a, b = normal(999).astype(dtype), normal(999, seed=1).astype(dtype)
+    guarded = guard(differences, mode="xla")
+    guarded(a, b, b * b)
+    assert not np.any(guarded(a, a.copy(), a * a)) and only_function(guarded).regions == 1
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "adagrad", "sgd"])

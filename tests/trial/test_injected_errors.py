@@ -89,10 +89,10 @@ def test_an_error_at_each_place_in_a_trial(kind, error, monkeypatch, miscompile)
 
 @pytest.mark.core
 def test_out_of_memory_in_xla_is_never_a_pass(monkeypatch):
-    def exhausted(region, inputs):
+    def exhausted(region, call):
         raise NO_MEMORY
 
-    monkeypatch.setattr(Region, "run_compiled", exhausted)
+    monkeypatch.setattr(Region, "with_cached_code", exhausted)
     step, outcome = job(guard(mode="xla", verbose=0), "plain")
     assert_close(outcome, job(tf.function, "plain")[1], rtol=0, atol=0)
     assert ids(step) == {"out-of-memory"} and not only_function(step).regions
