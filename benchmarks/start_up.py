@@ -38,7 +38,8 @@ def main() -> None:
         plain, plain_again, stock, first, again, cached = map(statistics.median, runs)
         print(
             f"| {name} | {plain:.2f} s | {stock:.2f} s | {first:.2f} s | {first / stock:.2f} "
-            f"| {again:.2f} s | {again / plain_again:.2f} | {cached:.2f} s | {cached / plain:.2f} |",
+            f"| {again:.2f} s | {again / plain_again:.2f} "
+            f"| {cached:.2f} s | {cached / plain:.2f} |",
             flush=True,
         )
 

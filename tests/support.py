@@ -145,13 +145,13 @@ def small_model(*middle, optimizer="adam", **compile_arguments):
     return model
 
 
-def run_python(code, *arguments, **environment):
+def run_python(code, *arguments, status=0, **environment):
     """Runs `code` in a new process, and returns all that it printed."""
     root = str(pathlib.Path(__file__).parents[1])
     environment = {**os.environ, "PYTHONPATH": root, **environment}
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done.stdout + done.stderr
 
 

@@ -76,7 +76,9 @@ class _Lifter:
                 if content is None or (value.dtype.is_floating and not _is_a_rate(content)):
                     continue
                 # An optimizer has the same constants for each variable, and they need one place.
-                key = value.dtype, content.tobytes(), node.op, node.origin.is_gradient
+                # Two that are equal by chance, in different uses, must not share one.
+                use = node.op, node.origin.is_gradient, *(each.op for each in node.producers)
+                key = value.dtype, content.tobytes(), use
                 if key not in lifted:
                     lifted[key] = self._element(graph, key, value.dtype, content)
                 node.inputs[place] = lifted[key]

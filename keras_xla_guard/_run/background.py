@@ -7,6 +7,7 @@ import concurrent.futures
 import ctypes
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,9 @@ def _skip_destructors() -> bool:
     if libc is None or not hasattr(libc, "on_exit"):
         return False
     tf_internals.keep_runtime_alive()
+    # The thread keeps the script's globals alive, and with them any file that it has left open.
+    # Python clears them, and so flushes that file, only if their module is alive too.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(sys.modules["__main__"]))
     # These run in reverse order, and before every destructor that was registered earlier.
     libc.on_exit(ctypes.cast(libc["_exit"], ctypes.c_void_p), None)
     libc["__cxa_atexit"](ctypes.cast(libc.fflush, ctypes.c_void_p), None, None)

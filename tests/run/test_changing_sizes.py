@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import RETREATS, ids, normal, only_function, run_both, with_gradient
+from support import RETREATS, assert_close, ids, normal, only_function, run_both, with_gradient
 
 from keras_xla_guard import guard
 
@@ -134,3 +134,36 @@ def test_an_op_that_only_xla_has_works_on_every_rung(outside):
     grouped = tf.function(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), jit_compile=True)
     function = with_gradient(lambda x, kernel: grouped(tf.sin(x), kernel))
     run_both(function, (normal(1, 3, 3, 4), normal(2, 2, 2, 4)), outside=outside, atol=1e-5)
+
+
+def test_a_crop_of_random_size_leaves_the_rest_in_xla():
+    def run(wrap):
+        tf.random.set_seed(0)
+        kernel = tf.Variable(normal(3, 3, 2, 2))
+
+        def step(images):
+            size = tf.random.uniform([], 2, 8, tf.int32)
+            patch = tf.image.pad_to_bounding_box(images[::-1, :size, :size], 0, 0, 8, 8)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.nn.conv2d(images + patch, kernel, 1, "SAME") ** 2)
+            kernel.assign_sub(0.01 * tape.gradient(loss, kernel))
+            return loss
+
+        wrapped = wrap(step)
+        return wrapped, [wrapped(normal(2, 8, 8, 2)) for _ in range(12)]
+
+    step, results = run(guard(mode="xla", max_shapes=2))
+    assert_close(results, run(tf.function)[1], rtol=1e-4)
+    in_xla = {op for stage in only_function(step).stages if stage.in_xla for op in stage.op_types}
+    assert {"Conv2D", "Conv2DBackpropFilter"} <= in_xla
+
+
+def test_sparse_updates_of_a_large_table_stay_outside():
+    table = tf.Variable(tf.ones([1_000_000, 16]))
+
+    def step(rows):
+        table.scatter_sub(tf.IndexedSlices(tf.tanh(tf.gather(table, rows) * 2) / 4, rows))
+
+    guarded = guard(step, mode="xla")
+    guarded(tf.range(8))
+    assert "large-table" in ids(guarded) and table[7, 0] < table[8, 0] == 1

@@ -1,0 +1,105 @@
+"""Machine code is found again: by the next fold, and by the next process."""
+
+import gc
+import os
+import re
+
+import keras
+import pytest
+import tensorflow as tf
+from support import normal, only_function, run_python, small_model, train_both
+
+from keras_xla_guard import enable_cache, guard
+from keras_xla_guard._build.region import Region
+
+X, Y = normal(8, 4), normal(8, 1)
+
+
+@pytest.mark.core
+def test_a_rate_a_seed_or_a_layers_name_changes_no_functions_name(monkeypatch):
+    names, run = set(), Region.with_cached_code
+    monkeypatch.setattr(
+        Region, "with_cached_code", lambda r, call: (names.add(r.definition.name), run(r, call))[1]
+    )
+    for seed, rate, decay in [(1, 1e-2, 0.1), (2, 3e-3, 0.02)]:
+        schedule = keras.optimizers.schedules.ExponentialDecay(rate, 10, 0.9)
+        train_both(
+            lambda: small_model(
+                keras.layers.Dropout(0.3, seed=seed),  # noqa: B023
+                optimizer=keras.optimizers.AdamW(schedule, decay),  # noqa: B023
+            ),
+            lambda model: model.fit(X, Y, 4, verbose=0, shuffle=False),
+        )
+    assert len(names) == 1
+
+
+def test_the_next_fold_starts_in_xla(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("keras_xla_guard._run.session.Session._needs_xla", True)
+        guard(small_model()).train_on_batch(X, Y)
+    model = train_both(small_model, lambda model: model.train_on_batch(X, Y), mode="auto")
+    assert only_function(model).regions == 1 and only_function(model).verified
+
+
+def test_nothing_of_a_finished_model_is_kept():
+    def counts():
+        keras.backend.clear_session()
+        for _ in range(2):
+            guard(small_model(), mode="xla", verbose=0).fit(X, Y, 4, verbose=0)
+        keras.backend.clear_session()
+        for _ in range(3):
+            gc.collect()
+        kinds = (Region, tf.Variable, tf.Graph)
+        return [sum(issubclass(type(each), kind) for each in gc.get_objects()) for kind in kinds]
+
+    first = counts()
+    assert all(later <= before for later, before in zip(counts(), first, strict=True))
+
+
+SCRIPT = """
+    import sys
+    import keras_xla_guard
+    keras_xla_guard.enable_cache(sys.argv[1])
+    import numpy as np, tensorflow as tf
+    tf.function(tf.cos)(float(len(sys.argv)))
+    step = keras_xla_guard.guard(tf.function(lambda x: tf.sin(x) * 2, jit_compile=True))
+    np.testing.assert_allclose(step(tf.ones(3)), np.sin([1] * 3) * 2, rtol=1e-6)
+    report = keras_xla_guard.report(step)
+    print("regions", report.functions[0].regions, {each.id for each in report.findings})
+"""
+
+
+def run_with_cache(folder):
+    """What the guard has reported, and whether TensorFlow has loaded machine code."""
+    printed = run_python(
+        SCRIPT, folder, TF_CPP_MIN_LOG_LEVEL="0", TF_CPP_VMODULE="device_executable_persistor=1"
+    )
+    assert "regions 1" in printed and "compile-error" not in printed
+    return printed.count("[cache-unusable]"), bool(re.search("Loading cached entry", printed))
+
+
+def test_the_next_process_loads_it_and_damage_costs_a_warning(tmp_path):
+    folder = tmp_path / "a folder"
+    assert run_with_cache(folder) == (0, False)
+    assert run_with_cache(folder) == (0, True)
+    (code,) = folder.rglob("*.pb")
+    code.write_bytes(code.read_bytes()[:-40])
+    assert run_with_cache(folder) == (1, False)
+
+
+def test_a_folder_that_cannot_be_written_costs_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_with_cache(tmp_path / "file") == (1, False)
+
+
+def test_called_too_late_it_says_what_to_move_and_keeps_plans(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("keras_xla_guard._cache.folder._plans", None)
+    tf.constant(0)
+    enable_cache(tmp_path)
+    guard(tf.exp, mode="xla")(X)
+    assert "Move it above" in caplog.text and len(os.listdir(tmp_path)) == 1
+
+
+def test_it_needs_a_path():
+    with pytest.raises(TypeError, match="folder's path"):
+        enable_cache(None)
