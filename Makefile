@@ -8,7 +8,7 @@ PINS_oldest = tensorflow==2.16.2 keras==3.4.1
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0
 
-.PHONY: demo test test-core test-all lint benchmark
+.PHONY: demo test test-core test-all lint benchmark conformance
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
@@ -30,6 +30,9 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[pretrained]" || echo "Going on without the pretrained model."
 	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
+
+conformance: $(VENV)/ready
+	$(VENV)/bin/python -m benchmarks.conformance $(ARGS)
 
 $(VENV)/ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)

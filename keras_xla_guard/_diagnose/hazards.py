@@ -17,12 +17,18 @@ ARRAY_OPS = frozenset(
 # Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
 NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})
 # Results with a free sign or order, which differ between libraries; kernels that skip a check
-# for a singular matrix or a bad index; and state that XLA cannot share with a plain kernel.
+# for a singular matrix or a bad index; state that XLA cannot share with a plain kernel; and rare
+# ops that differ on ties, small values or infinity.
 _UNSAFE = re.compile(
     r"""(Svd|SelfAdjointEigV2|Qr|MatrixInverse|MatrixSolve|TridiagonalSolve|ApproxTopK
     |NonMaxSuppressionV4|SparseToDense|Bincount|DenseBincount|UnravelIndex|Empty|DeviceIndex
-    |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2)$""",
+    |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2
+    |(Log)?MatrixDeterminant|MaxPool(3D)?GradGrad(V2)?|Ndtri|LinSpace|DataFormatDimMap)$""",
     re.VERBOSE,
+)
+# On complex numbers, XLA takes another side of a branch cut, or loses small and large values.
+_UNSAFE_IF_COMPLEX = frozenset(
+    """Acos Acosh Asin Asinh Atan Atanh ClipByValue Expm1 Log1p Pow Sigmoid Sinh Xlog1py""".split()
 )
 
 
@@ -32,6 +38,16 @@ def grows_an_array(node: Node) -> bool:
 
 
 def is_unsafe(node: Node) -> bool:
+    if node.op in _UNSAFE_IF_COMPLEX:
+        return node.dtypes[0].is_complex
+    if node.op == "Cast":
+        result = node.dtypes[0]
+        return node.inputs[0].dtype.is_complex and (result.is_integer or result.is_bool)
+    if node.op == "EuclideanNorm":
+        return node.dtypes[0].is_integer
+    if node.op == "TopKV2":
+        # Unsorted, the results come in the order of the plain kernel's heap.
+        return not node.attrs["sorted"].b
     return bool(_UNSAFE.match(node.op))
 
 

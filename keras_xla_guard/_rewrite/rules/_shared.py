@@ -7,11 +7,29 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._rewrite.registry import require_rank
+from keras_xla_guard._rewrite.registry import Site, require_rank
 from keras_xla_guard._rewrite.templates import Declined, require
 
 # The most elements in a temporary that the plain kernel does without.
 _LARGEST_TEMPORARY = 2**27
+
+
+def computes_on_data(site: Site) -> bool:
+    """Whether XLA takes the op, and its result can differ from that of the verified batch."""
+    return site.obstacle is None and not all(each in site.knowledge for each in site.node.inputs)
+
+
+def computes_floats(site: Site) -> bool:
+    return site.node.inputs[0].dtype.is_floating and computes_on_data(site)
+
+
+def computes_floats_on_a_cpu(site: Site) -> bool:
+    return site.device_type == "CPU" and computes_floats(site)
+
+
+def is_before(major: int, minor: int) -> bool:
+    """Whether TensorFlow is older than this release."""
+    return tuple(map(int, tf.__version__.split(".")[:2])) < (major, minor)
 
 
 def dimensions(x: tf.Tensor) -> list[Any]:

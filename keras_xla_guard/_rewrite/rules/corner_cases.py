@@ -2,72 +2,79 @@
 
 from __future__ import annotations
 
-import platform
-
 import tensorflow as tf
 
 from keras_xla_guard._rewrite.registry import Op, Site, rule
-
-# The least number that rounds to infinity in float16.
-_FLOAT16_OVERFLOW = 65520.0
+from keras_xla_guard._rewrite.rules._shared import computes_on_data
 
 
-def _takes_float_data(site: Site) -> bool:
-    x = site.node.inputs[0]
-    return site.obstacle is None and x.dtype.is_floating and x not in site.knowledge
-
-
-def _makes_integers_on_a_cpu(site: Site) -> bool:
-    target = site.node.dtypes[0]
-    is_covered = target.is_integer and (target.size < 4 or not target.is_unsigned)
-    return is_covered and site.device_type == "CPU" and _takes_float_data(site)
-
-
-@rule("Cast", finding="", when=_makes_integers_on_a_cpu)
-def overflow_as_a_cpu_does(op: Op, x: tf.Tensor) -> tf.Tensor:
-    """XLA saturates. A CPU wraps small integers, and x86 makes the lowest of what does not fit."""
-    wide = tf.int64 if op.attr("DstT") == tf.int64 else tf.int32
-    result = tf.cast(x, wide)
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        exact = x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
-        result = tf.where(tf.abs(exact) < -float(wide.min), result, tf.constant(wide.min, wide))
-    return tf.cast(result, op.attr("DstT"))
-
-
-@rule("LeftShift", "RightShift", finding="", when=lambda s: s.node.inputs[1] not in s.knowledge)
+@rule("LeftShift", "RightShift", finding="", when=computes_on_data)
 def clamp_the_shift(op: Op, x: tf.Tensor, places: tf.Tensor) -> list[tf.Tensor]:
     return op.keep(x, tf.clip_by_value(places, 0, 8 * x.dtype.size - 1))
 
 
 @rule(
-    "ResizeBilinearGrad",
+    "OneHot",
     finding="",
-    when=lambda site: site.obstacle is None and site.node.dtypes[0] != tf.float32,
+    when=lambda site: site.node.inputs[0].dtype.size == 1 and not site.obstacle,
 )
-def resize_gradient_in_float32(op: Op, grad: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
-    """For other types, XLA's kernel passes off its float32 result as one of that type."""
-    wide = tf.raw_ops.ResizeBilinearGrad(
-        grads=grad,
-        original_image=tf.cast(image, tf.float32),
-        align_corners=op.attr("align_corners"),
-        half_pixel_centers=op.attr("half_pixel_centers"),
+def widen_the_labels(op: Op, labels: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
+    """XLA counts the classes in the type of the labels, so that class 257 is class 1 again."""
+    depth, on, off = others
+    return tf.raw_ops.OneHot(
+        indices=tf.cast(labels, tf.int32),
+        depth=depth,
+        on_value=on,
+        off_value=off,
+        axis=op.attr("axis"),
     )
-    return tf.cast(wide, image.dtype)
+
+
+def _averages_integers(site: Site) -> bool:
+    dtype = site.node.dtypes[0]
+    return dtype.is_integer and dtype.size < 8 and computes_on_data(site)
+
+
+@rule("Mean", finding="", when=_averages_integers)
+def sum_in_64_bits(op: Op, x: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:
+    """As the plain kernel does. XLA's overflows in older releases."""
+    return tf.cast(tf.reduce_mean(tf.cast(x, tf.int64), axes, op.attr("keep_dims")), x.dtype)
+
+
+@rule(
+    "Roll",
+    finding="",
+    when=lambda site: site.node.inputs[1] not in site.knowledge and not site.obstacle,
+)
+def roll_by_less_than_a_turn(
+    op: Op, x: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor
+) -> list[tf.Tensor]:
+    """XLA cuts a shift down to 32 bits."""
+    sizes = tf.gather(tf.shape(x, shifts.dtype), axes % tf.cast(tf.rank(x), axes.dtype))
+    return op.keep(x, shifts % tf.maximum(sizes, 1), axes)
+
+
+def _is_real(site: Site) -> bool:
+    return site.obstacle is None and not site.node.dtypes[0].is_complex
+
+
+@rule("ConjugateTranspose", finding="", when=_is_real)
+def only_transpose(op: Op, x: tf.Tensor, order: tf.Tensor) -> tf.Tensor:
+    """XLA passes off a complex result as a real one."""
+    return tf.transpose(x, order)
+
+
+def _takes_float16(site: Site) -> bool:
+    return site.obstacle is None and site.node.dtypes[0] == tf.float16
+
+
+@rule("BesselI0", "BesselI1", finding="", when=_takes_float16)
+def compute_in_float32(op: Op, x: tf.Tensor) -> tf.Tensor:
+    """In float16, a factor of the result overflows before the result does."""
+    return tf.cast(getattr(tf.raw_ops, op.type)(x=tf.cast(x, tf.float32)), x.dtype)
 
 
 @rule("TensorListResize", finding="", when=lambda site: site.node.origin.is_gradient)
 def keep_full_size(op: Op, gradients: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """The gradient of a growing array shrinks again, dropping only items that it is done with."""
     return gradients
-
-
-def _widens_float16(site: Site) -> bool:
-    is_half = site.node.inputs[0].dtype == tf.float16
-    return is_half and site.obstacle is None and site.node.dtypes[0] in (tf.float32, tf.float64)
-
-
-@rule("Cast", finding="", when=_widens_float16)
-def overflow_as_float16_does(op: Op, x: tf.Tensor) -> tf.Tensor:
-    """XLA may skip the rounding to float16, and so the overflow that loss scaling looks for."""
-    (wide,) = op.keep(x)
-    return tf.where(tf.abs(wide) >= _FLOAT16_OVERFLOW, wide * float("inf"), wide)

@@ -87,6 +87,8 @@ def check_scatter(op: Op, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """A GPU drops an update with a bad index, as XLA does."""
     if op.device_type != "GPU":
         require(_scatters_in_range(op, *inputs))
+        if op.type == "ResourceScatterDiv":
+            require(tf.not_equal(inputs[2], 0))
     return op.keep(*inputs)
 
 
@@ -101,7 +103,7 @@ def _scatters_in_range(op: Op, *inputs: tf.Tensor) -> tf.Tensor:
 @rule(
     *(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")),
     finding="",
-    when=lambda site: takes_data(site) and not site.node.origin.is_gradient,
+    when=takes_data,
 )
 def check_segment_ids(op: Op, data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
     if op.type.endswith(("Max", "Min")) and data.dtype.is_floating:
@@ -119,17 +121,6 @@ def check_lengths(op: Op, x: tf.Tensor, lengths: tf.Tensor) -> list[tf.Tensor]:
 
 
 @rule(
-    "SparseSoftmaxCrossEntropyWithLogits",
-    finding="",
-    when=lambda site: takes_data(site) and site.device_type != "GPU",
-)
-def check_labels(op: Op, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    """A GPU gives NaN for a bad label, as XLA does."""
-    require(in_range(labels, tf.shape(logits)[1]))
-    return op.keep(logits, labels)
-
-
-@rule(
     *"Div FloorDiv FloorMod Mod TruncateDiv TruncateMod".split(),
     finding="",
     when=divides_by_data,
@@ -141,8 +132,19 @@ def check_divisor(op: Op, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
 
 @rule("Pow", finding="", when=lambda site: site.node.dtypes[0].is_integer and takes_data(site))
 def check_exponent(op: Op, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
-    require(y >= 0)
+    # XLA looks at the exponent's lowest six bits only.
+    require((y >= 0) & (y < 64))
     return op.keep(x, y)
+
+
+def _has_a_moving_band(site: Site) -> bool:
+    return site.obstacle is None and not all(v in site.knowledge for v in site.node.inputs[1:])
+
+
+@rule("MatrixBandPart", finding="", when=_has_a_moving_band)
+def check_band(op: Op, x: tf.Tensor, lower: tf.Tensor, upper: tf.Tensor) -> list[tf.Tensor]:
+    require(tf.stack([lower, upper]) <= tf.shape(x, lower.dtype)[-2:])
+    return op.keep(x, lower, upper)
 
 
 @rule("CheckNumerics", "CheckNumericsV2", finding="", when=lambda site: True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from keras_xla_guard._rewrite.registry import Op, Site, rule
+from keras_xla_guard._rewrite.rules._shared import computes_floats, computes_on_data
 from keras_xla_guard._rewrite.templates import require
 
 
@@ -46,8 +47,19 @@ def nan_in_the_last_bucket(op: Op, x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(x), len(op.attr("boundaries")), op.keep(x)[0])
 
 
-@rule("Cholesky", finding="", when=_takes_floats)
-def only_positive_definite(op: Op, matrices: tf.Tensor) -> tf.Tensor:
-    (factors,) = op.keep(matrices)
-    require(tf.linalg.diag_part(factors) > 0)
-    return factors
+@rule("Maximum", "Minimum", finding="", when=computes_floats)
+def pass_either_nan_on(op: Op, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """XLA's maximum drops a NaN in one operand, and is free to swap the two."""
+    loses = x < y if op.type == "Maximum" else x > y
+    return tf.where(loses | tf.math.is_nan(y), y, x)
+
+
+@rule("LowerBound", "UpperBound", finding="", when=computes_on_data)
+def search_only_sorted_rows(op: Op, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """XLA counts the smaller elements, where the plain kernel bisects."""
+    require(tf.equal(rows, rows))
+    require(rows[:, :-1] <= rows[:, 1:])
+    (places,) = op.keep(rows, values)
+    if op.type == "LowerBound":
+        return places
+    return tf.where(tf.equal(values, values), places, tf.shape(rows, places.dtype)[1])

@@ -1,21 +1,27 @@
-"""The gradient of max pooling, in a fixed order of operations."""
+"""Max pooling and its gradient: ties, NaN and infinity, and a fixed order of operations."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, rule
-from keras_xla_guard._rewrite.templates import Declined
+from keras_xla_guard._rewrite.rules._plain import plain_result
+from keras_xla_guard._rewrite.rules._shared import computes_floats_on_a_cpu
+from keras_xla_guard._rewrite.templates import Declined, require
 
 # The rewrite has a few ops for each position in the window.
 _LARGEST_WINDOW = 64
 # Up to here, it is also several times as fast on a CPU as XLA's own kernel.
 _LARGEST_FASTER_WINDOW = 9
+# TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
+_TIE = 1e-5
 
 
 class Windows(NamedTuple):
@@ -41,6 +47,71 @@ class Windows(NamedTuple):
         return [list(offset) for offset in itertools.product(*map(range, self.sizes))]
 
 
+class _Routes:
+    """The ways from the windows of a pooling gradient back to its input."""
+
+    def __init__(self, op: Op, x: tf.Tensor, grad: tf.Tensor, window: Iterable[tf.Tensor]) -> None:
+        given = [require_constant(each, "its window") for each in window]
+        sizes, self._strides = given or (op.attr("ksize"), op.attr("strides"))
+        explicit = op.attr("explicit_paddings", [])
+        windows = Windows(sizes, self._strides, op.attr("padding"), explicit)
+        self._shape, self.pooled_shape = (tf.reshape(tf.shape(t), [len(sizes)]) for t in (x, grad))
+        self._before, self._after = windows.margins(self._shape, self.pooled_shape)
+        self._span = (self.pooled_shape - 1) * self._strides + 1
+        self._x, self._grad, self._offsets = x, grad, windows.offsets()
+
+    def views(self) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+        """For each position in a window: the inputs there, and which of them are no padding."""
+        margins = tf.stack([self._before, self._after], 1)
+        padded, is_real = (tf.pad(t, margins) for t in (self._x, tf.ones_like(self._x, tf.bool)))
+        for offset in self._offsets:
+            bounds = offset, self._span + offset, self._strides
+            yield tf.strided_slice(padded, *bounds), tf.strided_slice(is_real, *bounds)
+
+    def send(self, receives: Callable[[int], tf.Tensor]) -> tf.Tensor:
+        """The gradient of the input. `receives` says which windows pick a given position."""
+        whole, gaps = self._shape + self._before + self._after, [s - 1 for s in self._strides]
+        zero, total = tf.zeros([], self._grad.dtype), tf.zeros(whole, self._grad.dtype)
+        for place, offset in enumerate(self._offsets):
+            share = tf.where(receives(place), self._grad, zero)
+            total += xla_ops.pad(share, zero, offset, whole - self._span - offset, gaps)
+        return tf.slice(total, self._before, self._shape)
+
+
+def _receivers_among_ties(x: tf.Tensor) -> tf.Tensor:
+    volume, window = tf.fill([1, 2, 2, 2, 1], x), {"ksize": [1, 2, 2, 2, 1], "padding": "VALID"}
+    pooled = tf.raw_ops.MaxPool3D(input=volume, strides=[1] * 5, **window)
+    inputs = {"orig_input": volume, "orig_output": pooled, "grad": tf.ones_like(pooled)}
+    return tf.reduce_sum(tf.raw_ops.MaxPool3DGrad(**inputs, strides=[1] * 5, **window))
+
+
+def _rewards_every_tie(site: Site) -> bool:
+    """TensorFlow's own kernel for a CPU does. That of oneDNN picks one."""
+    dtype = site.node.dtypes[0]
+    is_known = site.device_type == "CPU" and dtype in (tf.float32, tf.bfloat16)
+    return is_known and plain_result(_receivers_among_ties, dtype, 1.0) > 1
+
+
+@rule("MaxPool3DGrad", finding="", when=lambda site: not site.obstacle and _rewards_every_tie(site))
+@rule(
+    "MaxPool3DGrad",
+    finding="pooling-rewritten",
+    when=lambda site: site.obstacle and _rewards_every_tie(site),
+)
+def route_to_every_maximum(op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
+    require(~tf.math.is_nan(x))
+    routes, lowest = _Routes(op, x, grad, ()), tf.constant(x.dtype.min, x.dtype)
+    views = list(routes.views())
+    largest = functools.reduce(tf.maximum, (tf.where(real, view, lowest) for view, real in views))
+    # One bit for each position, so that all are judged by one computation of `x`.
+    bits = tf.int32 if len(views) < 32 else tf.int64
+    ties = tf.zeros(routes.pooled_shape, bits)
+    for view, _ in reversed(views):
+        ties = ties * 2 + tf.cast(tf.abs(view - largest) < _TIE, bits)
+    ties = xla_ops.barrier(ties)
+    return routes.send(lambda place: tf.not_equal(tf.bitwise.right_shift(ties, place) & 1, 0))
+
+
 def _is_slow_on_a_cpu(site: Site) -> bool:
     is_small = math.prod(site.node.attrs["ksize"].list.i) <= _LARGEST_FASTER_WINDOW
     return is_small and site.obstacle is None and site.device_type == "CPU"
@@ -52,26 +123,28 @@ def route_to_first_maximum(
     op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Tensor, *window: tf.Tensor
 ) -> tf.Tensor:
     """Each window's gradient goes to its first largest input, as in the plain kernel."""
-    given = [require_constant(each, "its window") for each in window]
-    sizes, strides = given or (op.attr("ksize"), op.attr("strides"))
-    windows = Windows(sizes, strides, op.attr("padding"), op.attr("explicit_paddings", []))
-    rank = len(sizes)
-    shape, pooled_shape = (tf.reshape(tf.shape(each), [rank]) for each in (x, grad))
-    before, after = windows.margins(shape, pooled_shape)
-    margins = tf.stack([before, after], 1)
-    padded, is_real = tf.pad(x, margins), tf.pad(tf.ones_like(x, tf.bool), margins)
-    span, offsets = (pooled_shape - 1) * strides + 1, windows.offsets()
+    routes = _Routes(op, x, grad, window)
     # Not found by comparing with `pooled`: XLA may compute `x` twice, and round it differently.
-    first, largest = tf.fill(pooled_shape, -1), tf.zeros_like(pooled)
-    for place, offset in enumerate(offsets):
-        view, counts = (
-            tf.strided_slice(each, offset, span + offset, strides) for each in (padded, is_real)
-        )
-        is_larger = counts & ((view > largest) | (first < 0))
+    first, largest = tf.fill(routes.pooled_shape, -1), tf.zeros_like(pooled)
+    for place, (view, is_real) in enumerate(routes.views()):
+        is_larger = is_real & ((view > largest) | (first < 0))
         first, largest = tf.where(is_larger, place, first), tf.where(is_larger, view, largest)
-    first, gaps = xla_ops.barrier(first), [stride - 1 for stride in strides]
-    zero, total = tf.zeros([], grad.dtype), tf.zeros_like(padded, grad.dtype)
-    for place, offset in enumerate(offsets):
-        rest = shape + before + after - span - offset
-        total += xla_ops.pad(tf.where(tf.equal(first, place), grad, zero), zero, offset, rest, gaps)
-    return tf.slice(total, before, shape)
+    first = xla_ops.barrier(first)
+    return routes.send(lambda place: tf.equal(first, place))
+
+
+@rule("MaxPoolGrad", "MaxPoolGradV2", finding="", when=computes_floats_on_a_cpu)
+def route_only_among_numbers(op: Op, x: tf.Tensor, *others: tf.Tensor) -> list[tf.Tensor]:
+    """XLA's own kernel picks another input than plain in a window with a NaN."""
+    require(~tf.math.is_nan(x))
+    return op.keep(x, *others)
+
+
+@rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
+def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
+    """XLA starts from minus infinity, which is then its result for a masked window."""
+    if op.type == "MaxPool3D":
+        # What the plain kernel makes of a NaN depends on its place in the window.
+        require(~tf.math.is_nan(x))
+    (pooled,), lowest = op.keep(x, *window), tf.constant(x.dtype.min, x.dtype)
+    return tf.where(pooled < lowest, lowest, pooled)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._rewrite.registry import Op, rule
+from keras_xla_guard._rewrite.registry import Op, Site, rule
 from keras_xla_guard._rewrite.rules._shared import (
+    computes_on_data,
     dimensions,
     round_half_away,
     unfused,
@@ -68,7 +69,6 @@ def _weighted(x: tf.Tensor, weights: Any, axis: int) -> tf.Tensor:
 
 @rule("ResizeBicubic")
 def gather_rows_and_columns(op: Op, images: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """XLA's own nearest-neighbour and bilinear kernels agree with the plain ones."""
     images = tf.cast(tf.ensure_shape(images, [None] * 4), tf.float32)
     shape = dimensions(images)
     require((size > 0) & (shape[3] > 0))
@@ -76,6 +76,58 @@ def gather_rows_and_columns(op: Op, images: tf.Tensor, size: tf.Tensor) -> tf.Te
         taps = _taps(op, shape[axis], tf.maximum(size[axis - 1], 1))
         parts = [_weighted(tf.gather(images, rows, axis=axis), w, axis) for rows, w in taps]
         images = sum(parts[1:], parts[0])
+    return images
+
+
+@rule("ResizeBilinear", finding="", when=computes_on_data)
+def interpolate_between_neighbours(op: Op, images: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """In older releases XLA takes a product with all pixels, and one NaN spoils the whole image."""
+    images = tf.cast(tf.ensure_shape(images, [None] * 4), tf.float32)
+    shape = dimensions(images)
+    require((size > 0) & (shape[3] > 0))
+    # The plain kernel for a CPU copies an image that keeps its size.
+    is_copied = tf.reduce_all(tf.equal(size, shape[1:3])) & (op.device_type == "CPU")
+    for axis in (2, 1):
+        place = _positions(op, shape[axis], tf.maximum(size[axis - 1], 1))
+        place -= 0.5 * op.attr("half_pixel_centers")
+        low, high = (
+            tf.gather(
+                images, tf.clip_by_value(tf.cast(rows, tf.int32), 0, shape[axis] - 1), axis=axis
+            )
+            for rows in (tf.floor(place), tf.math.ceil(place))
+        )
+        images = tf.where(
+            is_copied, low, low + _weighted(high - low, place - tf.floor(place), axis)
+        )
+    return images
+
+
+@rule("ResizeBilinearGrad", finding="", when=lambda site: site.obstacle is None)
+def spread_only_finite_gradients(op: Op, grad: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
+    """XLA spreads a NaN further than plain, and passes off its float32 result as any type."""
+    require(tf.math.is_finite(grad))
+    wide = tf.raw_ops.ResizeBilinearGrad(
+        grads=grad,
+        original_image=tf.cast(image, tf.float32),
+        align_corners=op.attr("align_corners"),
+        half_pixel_centers=op.attr("half_pixel_centers"),
+    )
+    return tf.cast(wide, image.dtype)
+
+
+def _copies_wide_numbers(site: Site) -> bool:
+    dtype = site.node.dtypes[0]
+    return computes_on_data(site) and dtype.is_integer and dtype.size >= 4
+
+
+@rule("ResizeNearestNeighbor", finding="", when=_copies_wide_numbers)
+def gather_nearest_pixels(op: Op, images: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """XLA takes the pixels through float32, which changes ids above 2^24."""
+    shape = dimensions(tf.ensure_shape(images, [None] * 4))
+    require(size > 0)
+    for axis in (1, 2):
+        ((rows, _),) = _taps(op, shape[axis], tf.maximum(size[axis - 1], 1))
+        images = tf.gather(images, rows, axis=axis)
     return images
 
 

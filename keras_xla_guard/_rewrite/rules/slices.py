@@ -83,7 +83,7 @@ def slice_at_a_moving_position(
             limit = tf.cast(size, start.dtype)
             if kind == "index":
                 start = tf.where(start < 0, start + limit, start)
-            require((start >= 0) & (start + span <= limit))
+            require((start >= 0) & (start <= limit - span))
         starts.append(tf.cast(start, tf.int32))
         spans.append(span)
         shape += [span] * (kind != "index")
@@ -112,6 +112,10 @@ def place_at_a_moving_position(
         if kind != "new":
             size = next(sizes)
             moves = place is not None and (kind == "index" or entries[place].has_begin)
+            if kind == "index":
+                # The forward slice checks this too, unless nothing uses its result.
+                limit = tf.cast(size, begin.dtype)
+                require((begin[place] >= -limit) & (begin[place] < limit))
             starts.append(_clamped(begin[place], size) if moves else 0)
             spans.append(1 if kind == "index" else tf.shape(grad)[axis])
         axis += kind != "index"
@@ -126,5 +130,5 @@ def block_at_a_moving_position(
 ) -> tf.Tensor:
     whole = tf.shape(x, size.dtype)
     size = tf.where(size < 0, whole, size)
-    require((begin >= 0) & (begin + size <= whole))
+    require((begin >= 0) & (begin <= whole - size))
     return xla_ops.dynamic_slice(x, begin, size)
