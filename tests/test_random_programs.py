@@ -40,8 +40,8 @@ def kept_outside(x, data, weights):
 
 
 def checked(x, data, weights):
-    tf.debugging.assert_less(data, 100.0)
-    return tf.debugging.check_numerics(x, "x")
+    tf.debugging.assert_equal(data > 100.0, False)
+    return x + tf.debugging.check_numerics(tf.cast(data > 0, tf.float32), "signs")
 
 
 def from_python(x, data, weights):
@@ -53,6 +53,23 @@ def hashed(x, data, weights):
     buckets = tf.strings.to_hash_bucket_fast(tf.strings.as_string(row_ids(data)), WIDTH)
     return x * tf.gather(weights, buckets)
 
+
+def distance(x, data, weights):
+    squared = tf.reduce_sum(tf.square(data @ weights), 1, keepdims=True)
+    return x + tf.where(squared > 0, tf.sqrt(squared), 0.0) / 8
+
+
+# What later batches hold. The first one, on which the guard verifies, is always mild.
+HARD_VALUES = {
+    "mild": lambda data: data,
+    "zeros": np.zeros_like,
+    "a row of zeros": lambda data: data * np.float32(np.arange(len(data)) > 0)[:, None],
+    "ties": lambda data: np.repeat(data[:1], len(data), 0),
+    "whole numbers": lambda data: np.round(data * 3),
+    "negative": lambda data: -np.abs(data),
+    "tiny": lambda data: data * np.float32(1e-25),
+    "NaN": lambda data: np.where(data == data.max(), np.float32("nan"), data),
+}
 
 # Each maps rows to rows. Masks and branches look at the data alone, so rounding cannot flip them.
 OPS = {
@@ -79,6 +96,18 @@ OPS = {
     ),
     "noise": lambda x, data, weights: x + tf.random.normal(tf.shape(x)) / 4,
     "dropout": lambda x, data, weights: tf.nn.dropout(x, 0.25),
+    "distance": distance,
+    "unit rows": lambda x, data, weights: tf.math.divide_no_nan(
+        x * data, tf.reduce_max(tf.abs(data), 1, keepdims=True)
+    ),
+    "masked softmax": lambda x, data, weights: (
+        tf.nn.softmax((tf.tanh(x) - 1e9 * tf.cast(data <= 0, tf.float32)) * 0.3) + x / 2
+    ),
+    "missing values": lambda x, data, weights: (
+        x + tf.where(tf.math.is_finite(tf.math.log(data)), tf.math.log(data), 0.0) / 64
+    ),
+    "buckets": lambda x, data, weights: x + tf.one_hot(tf.cast(data[:, 3] // 3, tf.int32), WIDTH),
+    "kinks": lambda x, data, weights: tf.nn.selu(tf.maximum(tf.tanh(x) * data, 0.0)) / 8 + x / 2,
     "gamma": lambda x, data, weights: x * tf.random.gamma([WIDTH], 2.0) / 2,
 }
 
@@ -95,6 +124,8 @@ LEAVES = st.sampled_from([*OPS, "count"])
 PROGRAMS = st.lists(
     st.one_of(LEAVES, st.recursive(LEAVES, nest, max_leaves=2)), min_size=2, max_size=3
 )
+
+LATER_BATCHES = st.lists(st.sampled_from(list(HARD_VALUES)), min_size=3, max_size=3)
 
 
 def run(block, x, data, weights, counter):
@@ -151,10 +182,13 @@ def train(program, wrap, batches):
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(PROGRAMS, st.sampled_from([4, 4, 1]), st.integers(0, 99))
-def test_guarded_steps_agree_with_plain(program, last_rows, data_seed):
+@given(PROGRAMS, st.sampled_from([4, 4, 1]), st.integers(0, 99), LATER_BATCHES)
+def test_guarded_steps_agree_with_plain(program, last_rows, data_seed, later):
     sizes = [4, 4, 4, last_rows]
-    batches = [normal(rows, WIDTH, seed=data_seed + n) for n, rows in enumerate(sizes)]
+    batches = [
+        HARD_VALUES[kind](normal(rows, WIDTH, seed=data_seed + n))
+        for n, (rows, kind) in enumerate(zip(sizes, ["mild", *later], strict=True))
+    ]
     _, expected = train(program, tf.function, batches)
     step, actual = train(program, functools.partial(guard, mode="xla", verbose=0), batches)
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)

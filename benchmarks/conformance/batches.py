@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Limits(NamedTuple):
     largest: float
 
 
+@functools.cache
 def limits_of(dtype: tf.DType) -> Limits:
     if dtype == tf.bfloat16:
         return Limits(2.0**-7, 2.0**-126, float(dtype.max))

@@ -45,7 +45,7 @@ class Comparison:
     def differences(
         self, batch: Batch, expected: list[np.ndarray], actual: list[np.ndarray]
     ) -> Iterator[Difference]:
-        movements = functools.cache(lambda: self._movements(batch, expected))
+        movement = functools.cache(functools.partial(self._movement, batch, expected))
         wider = functools.cache(lambda: self._in_a_wider_type(batch))
         is_exact = self._probe.case.match is Match.EXACT and not self._probe.is_gradient
         for place, (plain, xla) in enumerate(zip(expected, actual, strict=True)):
@@ -53,9 +53,10 @@ class Comparison:
             if is_inexact(tf.as_dtype(plain.dtype)):
                 plain, xla = widen(plain), widen(xla)
                 allowed = 0 if is_exact else TOLERANCES[precision.name] * np.abs(plain)
-                where = ~is_within(xla, plain, allowed)
-                if where.any() and not is_exact:
-                    where = ~is_within(xla, plain, allowed + _NUDGES_ALLOWED * movements()[place])
+                where = np.asarray(~is_within(xla, plain, allowed))
+                for nudge in range(0 if is_exact else _NUDGES):
+                    if where.any() and (moved := movement(nudge)):
+                        where &= ~is_within(xla, plain, allowed + _NUDGES_ALLOWED * moved[place])
             else:
                 where = np.asarray(plain != xla)
             if where.any():
@@ -66,22 +67,19 @@ class Comparison:
     def _unoptimized(self, batch: Batch, place: int) -> np.ndarray:
         return widen(self._plain.run_eagerly(batch.arrays)[place])
 
-    def _movements(self, batch: Batch, expected: list[np.ndarray]) -> list[np.ndarray]:
+    def _movement(self, batch: Batch, expected: list[np.ndarray], seed: int) -> list[np.ndarray]:
         """How far each of plain's results moves when the inputs move by one rounding."""
-        rng, count = np.random.default_rng(0), len(batch.arrays)
+        rng, count = np.random.default_rng(seed), len(batch.arrays)
         fixed = 0 if self._probe.case.match is Match.SMOOTH else count - self._plain.incoming
-        movements = [np.zeros(each.shape) for each in expected]
-        for _ in range(_NUDGES if fixed < count else 0):
-            nudged = batch.arrays[:fixed] + [_nudged(each, rng) for each in batch.arrays[fixed:]]
-            try:
-                results = self._plain(nudged)
-            except tf.errors.OpError:
-                continue
-            for place, result in enumerate(results):
-                distance = np.abs(widen(result) - widen(expected[place]))
-                distance = np.where(np.isfinite(distance), distance, 0)
-                movements[place] = np.maximum(movements[place], distance)
-        return movements
+        if fixed == count:
+            return []
+        nudged = batch.arrays[:fixed] + [_nudged(each, rng) for each in batch.arrays[fixed:]]
+        try:
+            results = self._plain(nudged)
+        except tf.errors.OpError:
+            return []
+        distances = (np.abs(widen(a) - widen(b)) for a, b in zip(results, expected, strict=True))
+        return [np.where(np.isfinite(each), each, 0) for each in distances]
 
     @functools.cached_property
     def _wider_form(self) -> PlainForm | None:
@@ -138,5 +136,5 @@ def _nudged(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     dtype = tf.as_dtype(array.dtype)
     if not is_inexact(dtype):
         return array
-    steps = rng.choice([-1, 1], array.shape) * limits_of(dtype).epsilon
+    steps = np.where(rng.random(array.shape) < 0.5, -1, 1) * limits_of(dtype).epsilon
     return np.asarray(widen(array) * (1 + steps)).astype(array.dtype)

@@ -114,9 +114,9 @@ EXPLANATIONS = [
         "overflow in a sum",
         "At the ends of a type's range, the order of the terms decides what overflows",
         _leaves_the_range,
-        """Sum, Mean, Prod, Cumsum, Cumprod, EuclideanNorm, L2Loss, MatMul, BatchMatMul, BatchMatMulV2,
-        BatchMatMulV3, SparseMatMul, Einsum, Cross, TridiagonalMatMul, Conv, Conv2D, Conv3D,
-        DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
+        """Sum, Mean, Prod, Cumsum, Cumprod, EuclideanNorm, L2Loss, MatMul, BatchMatMul,
+        BatchMatMulV2, BatchMatMulV3, SparseMatMul, Einsum, Cross, TridiagonalMatMul, Conv, Conv2D,
+        Conv3D, DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
         FusedBatchNormV3, LRN""",
     ),
     Explanation(

@@ -16,6 +16,7 @@ import tensorflow as tf
 from benchmarks.conformance.batches import is_inexact
 from benchmarks.conformance.case import Input, Probe
 from keras_xla_guard._build.executable import compile_step
+from keras_xla_guard._compat.tf_internals import function_caller
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._graph.evaluate import run_node
 from keras_xla_guard._graph.ir import Value
@@ -45,6 +46,9 @@ class PlainForm:
             self.inputs += [Input(tuple(each.shape), dtype=each.dtype.name) for each in results]
             self.incoming, self._step = len(results), self._gradients
             self.traced = self._trace()
+        # A concrete function takes longer to bind its arguments than these graphs take to run.
+        self._call = function_caller(self.traced.name.decode(), len(self.traced.outputs), True)
+        self._captured = self.traced.captured_inputs
 
     def _trace(self) -> Any:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in self.inputs]
@@ -72,7 +76,7 @@ class PlainForm:
         return tensors
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [_array(each) for each in self.traced(*self.feed(arrays))]
+        return [_array(each) for each in self._call(self.feed(arrays) + self._captured)]
 
     def run_eagerly(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [_array(each) for each in self._step(*self.feed(arrays))]

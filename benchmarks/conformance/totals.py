@@ -10,7 +10,11 @@ from benchmarks.conformance.case import Probe
 from benchmarks.conformance.explained import EXPLANATIONS
 from benchmarks.conformance.probing import Result, Status
 
-AGREES, HAS_A_RULE, OUTSIDE = "Agree as they are", "Agree with a rule or a condition", "Stay outside"
+AGREES, HAS_A_RULE, OUTSIDE = (
+    "Agree as they are",
+    "Agree with a rule or a condition",
+    "Stay outside",
+)
 NOT_IN_PLAIN, DIFFERS = "Have no plain kernel", "Differ, unexplained"
 Results = Mapping[Probe, Result]
 
@@ -58,7 +62,10 @@ def summary(results: Results) -> Iterator[str]:
         if ops := [op for op, each in by_op.items() if each == verdict]:
             yield f"\n**{verdict}:** {', '.join(ops)}"
     for entry in EXPLANATIONS:
-        names = {p.case.name.split("/")[0] if p.case.ops else p.case.name
-                 for p, result in results.items() if entry.name in result.explained}
+        names = {
+            p.case.name.split("/")[0] if p.case.ops else p.case.name
+            for p, result in results.items()
+            if entry.name in result.explained
+        }
         if names:
             yield f"\n**Explained, {entry.name}.** {entry.reason}: {', '.join(sorted(names))}"

@@ -7,6 +7,8 @@ import multiprocessing
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
+import tensorflow as tf
+
 from benchmarks.conformance.case import Probe
 from benchmarks.conformance.probing import Result, Status, run_probe
 
@@ -40,6 +42,9 @@ def run_apart(probes: Sequence[Probe]) -> Iterator[Result]:
 
 
 def _serve(probes: Sequence[Probe], pipe: Connection) -> None:
+    # The graphs are so small that handing their ops to other threads is most of their time.
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.threading.set_intra_op_parallelism_threads(1)
     for probe in probes:
         try:
             pipe.send(run_probe(probe))

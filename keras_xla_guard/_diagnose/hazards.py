@@ -12,7 +12,8 @@ STACK_OPS = frozenset(
 )
 ARRAY_OPS = frozenset(
     """TensorListReserve TensorListFromTensor TensorListGetItem TensorListSetItem TensorListStack
-    TensorListLength TensorListElementShape TensorListResize ZerosLike AddN""".split()
+    TensorListGather TensorListLength TensorListElementShape TensorListResize ZerosLike
+    AddN""".split()
 )
 # Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
 NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})

@@ -21,15 +21,15 @@ Places = Callable[[Node, Knowledge], list[int]]
 
 
 def lift_seeds(graph: Graph, context: Context) -> None:
-    if any(map(_seed_places, graph.walk())):
-        _lift(graph, context, lambda node, knowledge: _seed_places(node))
+    if any(map(seed_places, graph.walk())):
+        _lift(graph, context, lambda node, knowledge: seed_places(node))
 
 
 def lift_rates(graph: Graph, context: Context) -> None:
     _lift(graph, context, _rate_places)
 
 
-def _seed_places(node: Node) -> list[int]:
+def seed_places(node: Node) -> list[int]:
     named = named_inputs(node) if node.op.startswith("Stateless") and not node.bodies else []
     return [place for place, (name, _) in enumerate(named) if name == "seed"]
 

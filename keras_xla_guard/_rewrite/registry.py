@@ -23,6 +23,7 @@ from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._rewrite.parameters import seed_places
 from keras_xla_guard._rewrite.templates import Declined, Operand, splice, template
 
 _LARGEST_CONSTANT = 16
@@ -150,7 +151,12 @@ def _instantiate(candidate: Rule, site: Site, facts: Hashable) -> Match:
     op = Op(
         node.op, site.device_type, facts, tuple(a for a in attrs if not attributes.is_private(a[0]))
     )
-    operands = tuple(Operand.of(value, _small_constant(value)) for value in node.inputs + sizes)
+    # A seed stays an input of the rewrite, so that a later pass can make it a parameter.
+    seeds = seed_places(node)
+    operands = tuple(
+        Operand.of(value, None if place in seeds else _small_constant(value))
+        for place, value in enumerate(node.inputs + sizes)
+    )
     graph = template(candidate.function, operands, (op,))
     if [value.dtype for value in graph.results] != node.dtypes:
         raise TypeError(f"{candidate.function.__name__} returns other types than {node.op}")

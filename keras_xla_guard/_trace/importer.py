@@ -90,11 +90,14 @@ class _Importer:
         # For each op, the nodes that a control edge from it has to wait for.
         finished: dict[Any, list[Node]] = {tensor.op: [] for tensor in traced.inputs}
         returns = {tensor.op for tensor in traced.outputs if tensor.op.type == "Identity"}
-        for op in ancestors(operations, lambda op: [t.op for t in op.inputs] + op.control_inputs):
+        # TensorFlow adds control edges from a set, in an order that differs from trace to trace.
+        places = {op: place for place, op in enumerate(operations)}
+        waits = {op: sorted(op.control_inputs, key=places.__getitem__) for op in operations}
+        for op in ancestors(operations, lambda op: [t.op for t in op.inputs] + waits[op]):
             if op in finished:
                 continue
             operands = [values[tensor.name] for tensor in op.inputs]
-            controls = [node for other in op.control_inputs for node in finished[other]]
+            controls = [node for other in waits[op] for node in finished[other]]
             if self._keeps_every_order:
                 # TensorFlow leaves an edge out where one of the op's inputs already has it.
                 dropped = (

@@ -163,3 +163,18 @@ def test_recurrent_layers_compile_whole():
     tokens = np.random.default_rng(0).integers(0, 5, (6, 4))
     model = train_both(build, lambda m: m.fit(tokens, normal(6, 1), 4, 2, 0, shuffle=False))
     assert (only_function(model).regions, only_function(model).ops_outside) == (1, 0)
+
+
+@pytest.mark.core
+def test_a_loop_that_gathers_from_an_array_compiles_whole_and_checks_its_indices():
+    def sample(x, places):
+        recent = tf.TensorArray(tf.float32, 4).unstack(tf.ones((4, 3)))
+        for i in tf.range(6):
+            recent = recent.write(i % 4, x)
+            for _ in tf.range(2):
+                x = tf.sin(x) + tf.reduce_mean(recent.gather(places), 0) / 4
+        return x
+
+    guarded = assert_compiles_whole(sample, (normal(3), np.int32([0, 3])))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        guarded(tf.ones(3), tf.constant([0, 4]))

@@ -9,18 +9,18 @@ import tensorflow as tf
 
 from benchmarks.conformance.case import (
     EVERY_TYPE,
+    EXACT,
     FLOATS,
     INEXACT,
     INTEGERS,
     REALS,
-    Case,
-    EXACT,
     STEPS,
-    each_of,
-    raw,
+    Case,
     case,
     data,
+    each_of,
     positive,
+    raw,
 )
 
 # Long enough for the vector code of a plain kernel, and odd, so that its scalar code runs too.

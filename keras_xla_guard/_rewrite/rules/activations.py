@@ -19,7 +19,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 @rule("SqrtGrad", "RsqrtGrad", "ReciprocalGrad", finding="", when=computes_on_data)
 def keep_a_zero_gradient(op: Op, y: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
-    """Even at an infinite slope, as behind where(x > 0, sqrt(x), 0). XLA also omits the conjugate."""
+    """Even at an infinite slope, as in where(x > 0, sqrt(x), 0). XLA also omits the conjugate."""
     return tf.where(tf.equal(grad, 0), grad, op.keep(tf.math.conj(y), grad)[0])
 
 

@@ -158,7 +158,9 @@ def _indexes_a_list(site: Site) -> bool:
     return not (site.obstacle or node.origin.is_gradient or hazards.grows_an_array(node))
 
 
-@rule("TensorListGetItem", "TensorListSetItem", finding="", when=_indexes_a_list)
+@rule(
+    "TensorListGather", "TensorListGetItem", "TensorListSetItem", finding="", when=_indexes_a_list
+)
 def check_list_index(
     op: Op, items: tf.Tensor, index: tf.Tensor, last: tf.Tensor
 ) -> list[tf.Tensor]:

@@ -28,7 +28,7 @@ _CANCELS = {
 def _constant(site: Site, value: Value) -> float | None:
     """The number that fills `value`, if it is a constant with only one."""
     content = static_value(value) if value in site.knowledge else None
-    distinct = () if content is None else np.unique(content.astype(np.float64))
+    distinct = [] if content is None else np.unique(content.astype(np.float64))
     return float(distinct[0]) if len(distinct) == 1 else None
 
 

@@ -33,7 +33,7 @@ def _has_scaled_logits(site: Site) -> bool:
 
 @rule("Softmax", "LogSoftmax", "SoftmaxCrossEntropyWithLogits", finding="", when=_has_scaled_logits)
 def round_the_logits(op: Op, logits: tf.Tensor, *labels: tf.Tensor) -> list[tf.Tensor]:
-    """Fused, a masked logit minus itself is its rounding error, of which exp makes 0 or infinity."""
+    """Fused, a masked logit minus itself is its rounding error, and its exp is 0 or infinity."""
     return op.keep(opaque(logits), *labels)
 
 
