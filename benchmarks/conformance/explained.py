@@ -93,6 +93,15 @@ def _cancels_among_inputs(d: Difference) -> np.ndarray:
     return _is_within_roundings_of(d, _largest([*d.batch.arrays, d.plain]))
 
 
+def _cancels_in_a_gradient(d: Difference) -> np.ndarray | bool:
+    incoming = d.batch.arrays[len(d.probe.case.inputs) :]
+    return d.probe.is_gradient and _is_within_roundings_of(d, _largest([d.plain, *incoming]))
+
+
+def _spreads_further(d: Difference) -> np.ndarray | bool:
+    return not np.isfinite(d.plain).all() and ~np.isfinite(d.xla)
+
+
 def _is_grapplers(d: Difference) -> np.ndarray:
     kernels = d.unoptimized()
     return is_within(d.xla, kernels, TOLERANCES[d.precision.name] * np.abs(kernels))
@@ -117,20 +126,40 @@ EXPLANATIONS = [
         """Sum, Mean, Prod, Cumsum, Cumprod, EuclideanNorm, L2Loss, MatMul, BatchMatMul,
         BatchMatMulV2, BatchMatMulV3, SparseMatMul, Einsum, Cross, TridiagonalMatMul, Conv, Conv2D,
         Conv3D, DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
-        FusedBatchNormV3, LRN""",
+        FusedBatchNormV3, LRN, SoftmaxCrossEntropyWithLogits, MaxPoolGradGrad, MaxPoolGradGradV2,
+        MaxPool3DGradGrad""",
     ),
     Explanation(
         "cancellation near 1",
         "A term near 1 is subtracted, and leaves its rounding error",
         _cancels_near_one,
         """Elu, Selu, Erfinv, Lgamma, Sigmoid, Tanh, Softmax, SoftmaxCrossEntropyWithLogits,
-        log(sigmoid(x)), masked softmax, masked cross-entropy""",
+        log(sigmoid(x)), masked softmax, masked softmax by hand, masked cross-entropy""",
     ),
     Explanation(
         "cancellation of inputs",
         "The result is far smaller than the inputs, and within their rounding error",
         _cancels_among_inputs,
-        """ResizeBilinear, AdjustHue, AdjustSaturation""",
+        """ResizeBilinear, AdjustHue, AdjustSaturation, MaxPoolGradGrad, MaxPoolGradGradV2,
+        MaxPool3DGradGrad""",
+    ),
+    Explanation(
+        "cancellation in a gradient",
+        "The element is within the rounding error of the gradient's largest one",
+        _cancels_in_a_gradient,
+        "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3, LRN",
+    ),
+    Explanation(
+        "no variance",
+        "All inputs are equal, so that only the rounding error of their mean is normalized",
+        lambda d: d.probe.is_gradient and np.ptp(widen(d.batch.arrays[0])) == 0,
+        "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3",
+    ),
+    Explanation(
+        "spread of NaN",
+        "Both results hold NaN or infinity, and XLA's in more places, as it multiplies padding too",
+        _spreads_further,
+        "Conv2D",
     ),
     Explanation(
         "Grappler",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import tensorflow as tf
+
 from keras_xla_guard._graph.ir import Node
 
 # What XLA does rightly with the states that a loop saves, and with a TensorArray of fixed size.
@@ -44,6 +46,8 @@ def is_unsafe(node: Node) -> bool:
     if node.op == "Cast":
         result = node.dtypes[0]
         return node.inputs[0].dtype.is_complex and (result.is_integer or result.is_bool)
+    if node.op == "LRNGrad":
+        return node.dtypes[0] == tf.float16
     if node.op == "EuclideanNorm":
         return node.dtypes[0].is_integer
     if node.op == "TopKV2":

@@ -47,7 +47,7 @@ def _batch_norm(op: str, **attrs: Any) -> Callable[..., Any]:
     return lambda *inputs: raw(op, **attrs)(*inputs)[: 3 if attrs["is_training"] else 1]
 
 
-_WINDOWS = [(2, 2, "VALID"), (3, 2, "SAME"), (4, 1, "SAME")]
+_WINDOWS = [(2, 2, "VALID"), (3, 2, "SAME"), (4, 1, "SAME"), (4, 4, "SAME")]
 CASES = [
     *each_of("Softmax LogSoftmax", _LOGITS),
     *(

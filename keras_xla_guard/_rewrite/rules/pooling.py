@@ -18,8 +18,6 @@ from keras_xla_guard._rewrite.templates import Declined, require
 
 # The rewrite has a few ops for each position in the window.
 _LARGEST_WINDOW = 64
-# Up to here, it is also several times as fast on a CPU as XLA's own kernel.
-_LARGEST_FASTER_WINDOW = 9
 # TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
 _TIE = 1e-5
 
@@ -99,7 +97,7 @@ def _rewards_every_tie(site: Site) -> bool:
     when=lambda site: site.obstacle and _rewards_every_tie(site),
 )
 def route_to_every_maximum(op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
-    require(~tf.math.is_nan(x))
+    require(x > -math.inf)
     routes, lowest = _Routes(op, x, grad, ()), tf.constant(x.dtype.min, x.dtype)
     views = list(routes.views())
     largest = functools.reduce(tf.maximum, (tf.where(real, view, lowest) for view, real in views))
@@ -112,12 +110,12 @@ def route_to_every_maximum(op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Ten
     return routes.send(lambda place: tf.not_equal(tf.bitwise.right_shift(ties, place) & 1, 0))
 
 
-def _is_slow_on_a_cpu(site: Site) -> bool:
-    is_small = math.prod(site.node.attrs["ksize"].list.i) <= _LARGEST_FASTER_WINDOW
-    return is_small and site.obstacle is None and site.device_type == "CPU"
+def _is_on_a_cpu(site: Site) -> bool:
+    """There XLA's own kernel is slower, and picks another of equal inputs in some windows."""
+    return site.obstacle is None and site.device_type == "CPU"
 
 
-@rule("MaxPoolGrad", finding="", when=_is_slow_on_a_cpu)
+@rule("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", finding="", when=_is_on_a_cpu)
 @rule("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", finding="pooling-rewritten")
 def route_to_first_maximum(
     op: Op, x: tf.Tensor, pooled: tf.Tensor, grad: tf.Tensor, *window: tf.Tensor
@@ -133,18 +131,11 @@ def route_to_first_maximum(
     return routes.send(lambda place: tf.equal(first, place))
 
 
-@rule("MaxPoolGrad", "MaxPoolGradV2", finding="", when=computes_floats_on_a_cpu)
-def route_only_among_numbers(op: Op, x: tf.Tensor, *others: tf.Tensor) -> list[tf.Tensor]:
-    """XLA's own kernel picks another input than plain in a window with a NaN."""
-    require(~tf.math.is_nan(x))
-    return op.keep(x, *others)
-
-
 @rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
 def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
     """XLA starts from minus infinity, which is then its result for a masked window."""
     if op.type == "MaxPool3D":
-        # What the plain kernel makes of a NaN depends on its place in the window.
-        require(~tf.math.is_nan(x))
+        # What the plain kernel makes of NaN or minus infinity depends on whether it is oneDNN's.
+        require(x > -math.inf)
     (pooled,), lowest = op.keep(x, *window), tf.constant(x.dtype.min, x.dtype)
     return tf.where(pooled < lowest, lowest, pooled)
