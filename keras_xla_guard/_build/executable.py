@@ -8,8 +8,10 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from keras_xla_guard._build.program import Program, build_program
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose.hazards import scatters_floats
+from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._diagnose.target import device_type
-from keras_xla_guard._graph.ir import Graph, ancestors
+from keras_xla_guard._graph.ir import Graph, Node, ancestors
 from keras_xla_guard._partition.layout import Layout, layout_of
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
@@ -63,10 +65,22 @@ def compile_step(
                 detail = f"The guard could not build it ({type(error).__name__}: {error})."
                 policy = policy.giving_up(wanted.walk(), detail)
                 break
+            if scatters := _serial_scatters(region, policy):
+                policy = policy.excluding(scatters, Obstacle("serial-scatter"))
+                break
             regions[wanted] = region
             takes_flag = layout is Layout.ATOMIC and region.lowered.can_fail_in_a_step
         else:
             return Executable(prepared, policy, plan, layout, regions)
+
+
+def _serial_scatters(region: Region, policy: Policy) -> list[Node]:
+    """The ops behind them. Rules and padding add scatters, so only the lowered graph can tell."""
+    if not policy.avoids_serial_scatters or region.requirements.device_type != "GPU":
+        return []
+    sources = {node.source for node in region.lowered.graph.walk() if scatters_floats(node)}
+    own = region.plan.walk()
+    return [node for node in own if node in sources] or own * bool(sources)
 
 
 def _requirements(

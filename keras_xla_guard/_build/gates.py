@@ -149,6 +149,20 @@ def flag_keeper(region: Region, host: str) -> Function:
     return Function(define(graph, "keep", Form.CALLED))
 
 
+def input_keeper(region: Region, host: str) -> Function:
+    """Takes the region's inputs, the two halves of their key and the table, and keeps them."""
+    graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
+    values = [Value(graph.args[index]) for index in _bundled(region, False)]
+    graph.args += [argument(tf.int32, (2,)), argument(tf.resource)]
+    on_host, (halves, table) = Builder(graph.nodes, device=host), map(Value, graph.args[-2:])
+    key = on_host.value("Bitcast", halves, type=tf.int64)
+    bundle = on_host.value("OptionalFromValue", [key, *values])
+    slot = on_host.value("FloorMod", key, on_host.constant(_SLOTS, tf.int64))
+    slot = on_host.value("AddV2", slot, on_host.constant(region.serial * _SLOTS, tf.int64))
+    on_host.node("LookupTableInsertV2", table, slot, bundle)
+    return Function(define(graph, "keep", Form.CALLED))
+
+
 def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]) -> Value:
     on_host = Builder(builder.nodes, device=host)
     flat = on_host.constant([-1])
@@ -196,12 +210,20 @@ def fork(builder: Builder, condition: Value) -> tuple[Node, Node]:
 
 
 def join(builder: Builder, alternatives: list[Node]) -> Node:
-    """A node that follows whichever of `alternatives` is alive."""
-    return builder.node("Merge", [builder.constant(True, after=[each]) for each in alternatives])
+    """A node that follows whichever of `alternatives` is alive.
+
+    It belongs on the region's device, since a dead edge from a GPU to the host waits for that GPU.
+    """
+    return builder.node("Merge", [builder.constant(0, after=[each]) for each in alternatives])
 
 
 def add_gate(
-    builder: Builder, host: str, tables: list[Value], region: Region, inputs: list[Value]
+    builder: Builder,
+    host: str,
+    tables: list[Value],
+    region: Region,
+    inputs: list[Value],
+    keeper: Function,
 ) -> tuple[Node, Node, Node]:
     """Returns a node that is alive if XLA may run, one if not, and one that ends the gate."""
     on_host, (marks, table) = Builder(builder.nodes, device=host), tables
@@ -222,12 +244,8 @@ def add_gate(
     closed, wanted = fork(
         on_host, is_odd(mark_of(on_host.constant(region.serial, tf.int64), [unsettled]))
     )
-    kept = [value for value in inputs if value.dtype != tf.resource]
-    if builder.device != host:
-        # An edge between devices copies its tensor in every step, unless its source is dead.
-        kept = [runnable(builder.value("Identity", each, after=[wanted]), host) for each in kept]
-    bundle = on_host.value("OptionalFromValue", [key, *kept], after=[wanted])
-    slot = on_host.value("FloorMod", key, on_host.constant(_SLOTS, tf.int64), after=[wanted])
-    slot = on_host.value("AddV2", slot, on_host.constant(region.serial * _SLOTS, tf.int64))
-    left_behind = on_host.node("LookupTableInsertV2", table, slot, bundle)
-    return approved, refused, join(on_host, [settled, closed, left_behind])
+    # The inputs are copied to the host inside a call, so that other steps do not wait for that.
+    # The key goes there as int32, which stays in host memory.
+    halves = on_host.value("Bitcast", key, type=tf.int32)
+    left_behind = keeper.definition.call_node(builder, [*inputs, halves, table], [wanted])
+    return approved, refused, join(builder, [settled, closed, left_behind])

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from keras_xla_guard._build.gates import add_gate, flag_keeper, fork, join, runnable
+from keras_xla_guard._build.gates import add_gate, flag_keeper, fork, input_keeper, join, runnable
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._build.signals import signal_between_devices
 from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._diagnose.kernels import has_plain_kernel
+from keras_xla_guard._diagnose.target import Devices, device_type
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
@@ -47,7 +50,7 @@ def build_program(
         (region,) = regions.values()
         if set(graph.results) <= set(region.plan.outputs):
             return Program(_launching(graph, region), region.launch, False, can_fail)
-    assembler = _Assembler(plan, regions, host, layout)
+    assembler = _Assembler(plan, regions, host, layout, prepared.devices)
     program = assembler.assemble(graph)
     on_host = Builder(program.nodes, device=host)
     if assembler.takes_tables:
@@ -55,6 +58,8 @@ def build_program(
     else:
         status = assembler.flag or on_host.constant(0, FLAG_DTYPE)
     program.results.append(status)
+    for inner in list(program.graphs()):
+        signal_between_devices(inner, assembler.placed)
     # Grappler would also optimise the plain form of every region, which may never run.
     optimized = any(is_heavy(node) for node in plan.outside)
     function = Function(define(program, "step"), optimized=optimized, calls=assembler.calls)
@@ -87,6 +92,9 @@ class _Assembler:
     regions: Mapping[RegionPlan, Region]
     host: str
     layout: Layout
+    devices: Devices
+    # Where TensorFlow will put the ops outside XLA.
+    placed: dict[Node, str] = dataclasses.field(default_factory=dict)
     calls: list[Function] = dataclasses.field(default_factory=list)
     # The nodes of the graph assembled last after which its gates are done.
     ends: list[Node] = dataclasses.field(default_factory=list)
@@ -130,6 +138,7 @@ class _Assembler:
             else:
                 last = self._copy(unit, [value_of(value) for value in unit.inputs], after, tables)
                 built.nodes.append(last)
+                self.placed[last] = self._plain_device(unit)
                 outputs = last.outputs
                 ends += [last] * bool(unit.bodies)
             values.update(zip(unit.outputs, outputs, strict=False))
@@ -137,6 +146,10 @@ class _Assembler:
         built.results = [value_of(value) for value in graph.results]
         self.ends = ends
         return built
+
+    def _plain_device(self, node: Node) -> str:
+        device = self.devices[node]
+        return device if has_plain_kernel(node, device_type(device)) else self.host
 
     def _copy(
         self, node: Node, inputs: list[Value], after: list[Node], tables: list[Value]
@@ -188,14 +201,15 @@ class _Assembler:
         # Nodes that are alive if XLA is to run, and if the plain form is.
         for_xla, for_plain = [], []
         if self.layout is Layout.GATED:
-            approved, unknown, end = add_gate(builder, self.host, tables, region, inputs)
+            self.calls.append(keeper := input_keeper(region, self.host))
+            approved, unknown, end = add_gate(builder, self.host, tables, region, inputs, keeper)
             for_xla, for_plain = [approved], [unknown]
             ends.append(end)
         outputs, call = self._launch(graph, region, inputs, after + for_xla)
         done = call
         if region.lowered.can_fail_in_a_step:
             failed, done = fork(on_host, on_host.value("Cast", call.outputs[-1], DstT=tf.bool))
-            on_host.constant(True, after=[call])
+            builder.constant(0, after=[call])
             outputs = [builder.value("Identity", value, after=[done]) for value in outputs]
             outputs = [runnable(value, self.host) for value in outputs]
             keeper = flag_keeper(region, self.host)
@@ -203,14 +217,14 @@ class _Assembler:
             kept = keeper.definition.call_node(
                 builder, [*inputs, call.outputs[-1], tables[1]], [failed]
             )
-            for_plain.append(on_host.constant(True, after=[kept]).node)
+            for_plain.append(kept)
         if for_plain:
             self.calls.append(region.plain)
-            start = on_host.node("Merge", [Value(node) for node in for_plain])
-            on_host.constant(True, after=[start])
+            start = join(builder, for_plain)
+            builder.constant(0, after=[start])
             plain = region.plain.definition.call_node(builder, inputs, [*after, start])
             pairs = zip(outputs, plain.outputs, strict=True)
             outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
-            done = join(on_host, [done, plain])
+            done = join(builder, [done, plain])
             ends += [done] * region.lowered.can_fail_in_a_step
         return outputs, done

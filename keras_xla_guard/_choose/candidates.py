@@ -9,6 +9,7 @@ from collections.abc import Callable
 from keras_xla_guard._choose.autotuner import Search
 from keras_xla_guard._choose.choice import Choice, Family
 from keras_xla_guard._choose.parts import later_parts
+from keras_xla_guard._diagnose.hazards import scatters_floats
 from keras_xla_guard._diagnose.obstacles import Unreported, finding_of
 from keras_xla_guard._graph.ir import LOOPS, Node
 from keras_xla_guard._partition.plan import Policy
@@ -36,8 +37,10 @@ def _convolutions(prepared: Prepared) -> list[Node]:
 
 
 def _scatters(prepared: Prepared) -> list[Node]:
-    found = _matching("Segment|Scatter")(prepared)
-    return [node for node in found if any(value.dtype.is_floating for value in node.inputs)]
+    def scatters(node: Node) -> bool:
+        return any(map(scatters_floats, node.rewrite.graph.walk() if node.rewrite else [node]))
+
+    return list(filter(scatters, prepared.graph.walk()))
 
 
 def _loops(prepared: Prepared) -> list[Node]:
@@ -77,9 +80,7 @@ def new_search(prepared: Prepared) -> Search:
     """Its first guess is also the fixed rule, for when no clock may decide."""
     target = prepared.target
     present = [family for family in Family if _members(family, prepared)]
-    # XLA makes a GPU's scatters deterministic by running them one update at a time.
-    on_a_gpu = [Family.SCATTERS] * target.deterministic
-    slow = [Family.FILTER_GRADIENTS, Family.IN_PARTS] if target.device_type == "CPU" else on_a_gpu
+    slow = [Family.FILTER_GRADIENTS, Family.IN_PARTS] * (target.device_type == "CPU")
     guess = frozenset(present).intersection(slow)
     # What the first guess leaves outside is the least likely to gain from coming in.
     return Search(Choice(guess), tuple(sorted(present, key=guess.__contains__)))

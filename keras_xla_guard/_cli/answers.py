@@ -7,6 +7,7 @@ import textwrap
 from keras_xla_guard._cli.causes import cause_of
 from keras_xla_guard._compat.attributes import ARGUMENT_OP
 from keras_xla_guard._diagnose.errors import Failure
+from keras_xla_guard._diagnose.installation import DEFECTS
 
 _CHECK = "Run once with jit_compile=False. If the error stays, XLA is not the cause."
 _HOW = (
@@ -15,6 +16,8 @@ _HOW = (
     "    keras-xla-guard run train.py       # for Keras models, without editing the script"
 )
 _HEADLINES = {
+    **dict.fromkeys(DEFECTS, "The installation is the cause, and not the model."),
+    "slow-folding": "There is no error, but XLA is slow to compile.",
     "compile-error": "XLA failed, for a reason that is not known.",
     "shapes": "XLA may be the cause.",
     "switched-off": "There is no error, but the model runs without XLA.",
@@ -33,6 +36,9 @@ def answer(failure: Failure | None) -> str:
     cause = cause_of(failure)
     lines = [_HEADLINES.get(failure.cause, "XLA is the cause."), "", *_place(failure)]
     lines += ["What happened", _paragraph(cause.what.format(op=failure.op or "this op"))]
+    if failure.cause in DEFECTS:
+        check = "`keras-xla-guard doctor` then tells whether XLA works."
+        return "\n".join([*lines, "The fix", _paragraph(f"{cause.by_hand} {check}")])
     if not cause.remedy:
         return "\n".join([*lines, "The fix", _paragraph(f"{cause.by_hand} The guard cannot help.")])
     ids = " or ".join(f"[{finding}]" for finding in cause.findings)

@@ -6,6 +6,7 @@ import dataclasses
 
 from keras_xla_guard._diagnose import op_kinds
 from keras_xla_guard._diagnose.errors import Failure
+from keras_xla_guard._diagnose.installation import DEFECTS
 from keras_xla_guard._report.catalogue import KINDS
 
 
@@ -129,10 +130,19 @@ CAUSES = {
         "handles a size that depends on the data, and says so if the mistake is the model's.",
         ("dynamic-size", "mask-padded"),
     ),
-    "libdevice": Cause(
-        "XLA cannot find libdevice, a part of the CUDA toolkit. The model is not at fault.",
-        "Run pip install 'tensorflow[and-cuda]', or set XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER, "
-        "where FOLDER holds nvvm/libdevice.",
+    **{cause: Cause(defect.what, defect.fix) for cause, defect in DEFECTS.items()},
+    "abort": Cause(
+        "XLA failed one of its own checks and ended the process. The usual trigger is a size that "
+        "depends on the data, as after tf.boolean_mask, or an empty tensor.",
+        "Keep the full size and mask with keras.ops.where, or compile with jit_compile=False.",
+        "keeps such sizes and empty tensors away from XLA. It cannot catch other aborts.",
+        ("mask-padded", "dynamic-size", "shape-plain"),
+    ),
+    "slow-folding": Cause(
+        "XLA is working out a large constant as it compiles, one element at a time. That comes "
+        'from a big array that the step captures, or from average pooling with "same" padding.',
+        "Keep large arrays in a tf.Variable, or pass them to the step as arguments.",
+        "keeps costly constants from being folded, and rewrites such pooling.",
     ),
     "memory": Cause(
         "The device ran out of memory in a compiled step.",
@@ -174,6 +184,9 @@ def cause_of(failure: Failure) -> Cause:
         # These two findings tell of ops that compile wrongly, and this one did not compile.
         kind = "no-kernel" if finding in ("random-sampler", "dynamic-size") else finding
         return Cause(KINDS[kind].cause, _BY_HAND[finding], _OUTSIDE, (finding,))
+    if failure.op.startswith("CudnnRNN"):
+        by_hand = "Pass use_cudnn=False to the LSTM or GRU, or compile with jit_compile=False."
+        return Cause("{op} calls cuDNN, which XLA cannot do.", by_hand, _OUTSIDE, ("no-kernel",))
     if failure.is_dtype:
         return CAUSES["dtype"]
     return Cause(KINDS["no-kernel"].cause, _NO_XLA, _REWRITES, ("op-rewritten", "no-kernel"))

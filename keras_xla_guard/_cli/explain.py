@@ -7,10 +7,10 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 
 from keras_xla_guard._cli import model_files, shapes
 from keras_xla_guard._cli.refusal import Refusal, reason
+from keras_xla_guard._cli.tensorflow_output import redirected, start_quietly
 from keras_xla_guard._report.report import Report
 
 
@@ -45,8 +45,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise Refusal(f"--signature is for a SavedModel, and {arguments.model} is a Keras model.")
     if arguments.ir and os.path.isfile(arguments.ir):
         raise Refusal(f"--ir takes a folder, and {arguments.ir} is a file.")
-    _start_tensorflow()
-    with contextlib.redirect_stdout(sys.stderr), _redirected(1, to=2):
+    start_quietly()
+    with contextlib.redirect_stdout(sys.stderr), redirected(1, to=2):
         report = _explain(arguments, kind, given)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     return int(arguments.strict and not report.is_strict)
@@ -76,25 +76,3 @@ def _explain(arguments: argparse.Namespace, kind: str, given: list[shapes.Given]
         except OSError as error:
             raise Refusal(f"cannot write {path}: {error.strerror or error}.") from None
     return report
-
-
-def _start_tensorflow() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    # Some of TensorFlow's start-up messages ignore the log level.
-    with open(os.devnull, "wb") as nowhere, _redirected(2, to=nowhere.fileno()):
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()
-
-
-@contextlib.contextmanager
-def _redirected(descriptor: int, to: int) -> Iterator[None]:
-    """Also for what C++ writes, such as a model's `tf.print`."""
-    before = os.dup(descriptor)
-    os.dup2(to, descriptor)
-    try:
-        yield
-    finally:
-        os.dup2(before, descriptor)
-        os.close(before)

@@ -6,12 +6,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from keras_xla_guard._cli import explain, run, why
+from keras_xla_guard import __version__
+from keras_xla_guard._cli import doctor, explain, run, why
 from keras_xla_guard._cli.refusal import Refusal
 from keras_xla_guard._report.text import printable
 
 _NAME = "keras-xla-guard"
-_COMMANDS = {"why": why, "run": run, "explain": explain}
+_COMMANDS = {"why": why, "run": run, "explain": explain, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog=_NAME, description="XLA for any Keras or TensorFlow model.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"{_NAME} {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in _COMMANDS.items():
         about = module.__doc__

@@ -24,7 +24,10 @@ def last_failure(pieces: Iterable[str]) -> errors.Failure | None:
 
 
 def _weight(failure: errors.Failure) -> int:
-    return 2 if failure.is_xla else int(failure.cause != "switched-off")
+    if failure.is_xla:
+        # That message follows the one that says what is missing.
+        return 2 if failure.cause == "kernel-compiler" else 3
+    return int(failure.cause not in errors.NOTICES)
 
 
 def _messages(pieces: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -7,7 +7,7 @@ import sys
 import zlib
 from typing import Any
 
-from keras_xla_guard._cli import answers, cleaning, decoding, scanning
+from keras_xla_guard._cli import answers, cleaning, log_files, scanning
 from keras_xla_guard._cli.refusal import Refusal, unreadable
 from keras_xla_guard._diagnose.errors import Failure
 
@@ -22,6 +22,8 @@ def main(arguments: argparse.Namespace) -> int:
     name = "standard input" if arguments.log == "-" else arguments.log
     try:
         if arguments.log == "-":
+            if sys.stdin is None:
+                raise Refusal("standard input is closed. Name a log, as in `why train.log`.")
             if sys.stdin.isatty():
                 end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
                 print(f"Paste the error, then press {end} on a new line.", file=sys.stderr)
@@ -38,4 +40,4 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _scan(file: Any, name: str) -> Failure | None:
-    return scanning.last_failure(map(cleaning.clean, decoding.decode(file, name)))
+    return scanning.last_failure(map(cleaning.clean, log_files.pieces(file, name)))

@@ -10,6 +10,8 @@ NO_INLINING, NO_SPECIALIZING = "_noinline", "_nospecialize"
 OUTPUT_SHAPES = "_output_shapes"
 READ_ONLY_INPUTS = "_read_only_resource_inputs"
 COLOCATION = "_class"
+COLOCATION_PREFIX = "loc:@"
+KEEP_FROM_GRAPPLER = "_grappler_do_not_remove"
 # These describe the traced graph, and would be wrong in one that is cut from it.
 STALE = (COLOCATION, OUTPUT_SHAPES, MUST_COMPILE, "_XlaCompile", "_XlaScope")
 # On a backward function: the name of its forward function.

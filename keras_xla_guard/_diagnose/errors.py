@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 
+from keras_xla_guard._diagnose.installation import DEFECTS
+
 _NODE = re.compile(r"\{\{node ([^}\s]+)\}\}|\bnode '?([\w./>-]+)'?|\bNode: '([^']+)'")
 _NOISE = re.compile(
     r"\{\{[^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]|Graph execution error:|on XLA_\w+_JIT"
@@ -33,6 +35,7 @@ def _wording(*phrases: str) -> list[re.Pattern[str]]:
 
 # What only XLA says, by cause. The first cause that matches wins. A group is the op's type.
 _CAUSES = {
+    **{cause: _wording(*defect.messages) for cause, defect in DEFECTS.items()},
     "no-kernel": _wording(f"No registered {_OP} OpKernel for XLA_"),
     "not-constant": _wording(
         f"with op {_OP} must be a compile-time constant",
@@ -73,8 +76,14 @@ _CAUSES = {
         "Reading input as constant from a dynamic tensor",
         "not supported to have a dynamic dimension",
     ),
-    "libdevice": _wording("libdevice not found at"),
     "memory": _wording("Out of memory while trying to allocate"),
+    # Newer releases log only the name of the source file, without its folder.
+    "abort": _wording(
+        r"xla/[\w/]{1,200}\.(?:cc|h):\d{1,6}\]Check failed",
+        r"(?:hlo_|xla_|shape_util|layout_util|literal|ir_emitter|algebraic_simpl|dynamic_padder)"
+        r"\w{0,40}\.(?:cc|h):\d{1,6}\]Check failed",
+        r"(?<![a-z_])shape\.(?:cc|h):\d{1,6}\]Check failed",
+    ),
 }
 # What is XLA's doing only in a message that shows XLA at work.
 _CAUSES_UNDER_XLA = {
@@ -96,7 +105,11 @@ _XLA_AT_WORK = _wording(
     r"tensorflow\.org/xla/known_issues",
     r"Check failure stack trace.{1,2000}?xla::",
 )
-_SWITCHED_OFF = _wording("Proceeding with jit_compile=False")
+# What a log may show without any error.
+NOTICES = {
+    "slow-folding": _wording("Constant folding an instruction is taking"),
+    "switched-off": _wording("Proceeding with jit_compile=False"),
+}
 _CLEARED = _wording("XLA is not the cause")
 _NODES = _wording(
     rf"op_name={_NAME}(?:\}}|source_file|stack_frame)",
@@ -119,7 +132,7 @@ _REACH = 30_000
 @dataclasses.dataclass(frozen=True)
 class Failure:
     # A key of the tables above; or "compile-error" if XLA failed for a cause that is not in them,
-    # "switched-off" if Keras did without XLA, "not-xla", or "unclear".
+    # "not-xla", or "unclear".
     cause: str
     op: str = ""
     node: str = ""
@@ -128,7 +141,7 @@ class Failure:
 
     @property
     def is_xla(self) -> bool:
-        return self.cause not in ("switched-off", "not-xla", "unclear")
+        return self.cause not in (*NOTICES, "not-xla", "unclear")
 
 
 def read(message: str) -> Failure | None:
@@ -144,7 +157,7 @@ def read(message: str) -> Failure | None:
         return _failure("compile-error", text)
     start = MESSAGE_START.match(text)
     if start is None or start[0] == "OP_REQUIRES":
-        return Failure("switched-off") if _search(_SWITCHED_OFF, text) else None
+        return next((Failure(c) for c, wording in NOTICES.items() if _search(wording, text)), None)
     text = text[:_REACH]
     failure = _failure("not-xla", text)
     # A plain kernel's error names its op. One from a launch of XLA names only the call.
@@ -159,6 +172,8 @@ def _search(wording: list[re.Pattern[str]], text: str) -> re.Match[str] | None:
 
 
 def _failure(cause: str, text: str, match: re.Match[str] | None = None) -> Failure:
+    if cause in DEFECTS:
+        return Failure(cause)  # Whichever op the message names, it was only the first to run.
     at = match.start() if match else 0
     before, after = text[max(0, at - _REACH) : at], text[at : at + _REACH]
     named = _search(_NODES, after) or _search(_NODES, before)

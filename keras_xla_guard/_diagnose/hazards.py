@@ -33,6 +33,7 @@ _UNSAFE = re.compile(
 _UNSAFE_IF_COMPLEX = frozenset(
     """Acos Acosh Asin Asinh Atan Atanh ClipByValue Expm1 Log1p Pow Sigmoid Sinh Xlog1py""".split()
 )
+_SCATTERS = re.compile("Segment|Scatter|Bincount|SparseToDense")
 
 
 def grows_an_array(node: Node) -> bool:
@@ -59,3 +60,9 @@ def is_unsafe(node: Node) -> bool:
 def keeps_a_seeded_stream(node: Node) -> bool:
     """Whether the plain kernel has a place in a seeded stream that no other function can share."""
     return "seed2" in node.attrs and bool(node.attrs["seed"].i or node.attrs["seed2"].i)
+
+
+def scatters_floats(node: Node) -> bool:
+    """Whether XLA makes a scatter of floats of it."""
+    is_inexact = any(value.dtype.is_floating or value.dtype.is_complex for value in node.inputs)
+    return is_inexact and bool(_SCATTERS.search(node.op))

@@ -52,6 +52,22 @@ def _kind_and_index(device: str) -> tuple[str, int]:
     return device_type(device), tf.DeviceSpec.from_string(device).device_index or 0
 
 
+def uses_tf32(device: str) -> bool:
+    """Whether its float32 products keep only 10 bits, as on NVIDIA's GPUs from Ampere on."""
+    config = tf.config.experimental
+    if device_type(device) != "GPU" or not config.tensor_float_32_execution_enabled():
+        return False
+    # Each visible GPU is one logical device, unless the script has split it into several.
+    gpus = [
+        gpu
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
+    ]
+    index = _kind_and_index(device)[1]
+    details = config.get_device_details(gpus[index]) if index < len(gpus) else {}
+    return (details.get("compute_capability") or (0, 0)) >= (8, 0)
+
+
 def _is_usable(default: str, device: str) -> bool:
     """Soft placement ignores a device that is absent, as for GPU code on a machine without one."""
     return device == default or is_present(device) or not tf.config.get_soft_device_placement()

@@ -23,6 +23,7 @@ class ModelGuard:
         # Holds what concerns the whole model, so that it is said once.
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
+        self.defects: set[Finding] = set()
 
     def end_job(self) -> None:
         for guard in list(self.steps.values()):
@@ -66,7 +67,8 @@ class _Maker:
         return result
 
     def _attach(self, function: Any, step: Step) -> None:
-        guard = self.state.steps[self._step] = GuardedFunction(step, self.state.options)
+        guard = GuardedFunction(step, self.state.options, self.state.defects)
+        self.state.steps[self._step] = guard
         found = keras_internals.tf_functions_in(function)
         for each in found:
             if functions.guard_of(each) is None:

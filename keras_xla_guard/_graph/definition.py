@@ -79,7 +79,9 @@ class _Writer:
         self.protos: list[Any] = []
         self.nodes: dict[str, Node] = {}
 
-    def function(self, graph: Graph, label: str, flags: Sequence[str] = ()) -> str:
+    def function(
+        self, graph: Graph, label: str, flags: Sequence[str] = (), is_body: bool = False
+    ) -> str:
         proto = tf_internals.function_def()
         for flag in flags:
             proto.attr[flag].b = True
@@ -90,10 +92,13 @@ class _Writer:
             if arg.dtypes[0] not in (tf.resource, tf.variant) and not self._is_compiled:
                 shapes = proto.arg_attr[index].attr[attributes.OUTPUT_SHAPES].list.shape
                 shapes.append(arg.shapes[0].as_proto())
+            if attributes.COLOCATION in arg.attrs and not self._is_compiled:
+                groups = proto.arg_attr[index].attr[attributes.COLOCATION]
+                groups.CopyFrom(arg.attrs[attributes.COLOCATION])
         names: dict[Node, str] = {}
         for node in graph.nodes:
             self._write_node(proto, node, refs, names)
-        self._write_results(proto, graph, refs, names)
+        self._write_results(proto, graph, refs, names, is_body)
         proto.signature.name = f"{NAME_PREFIX}{label}_{self._suffix(proto)}"
         self.protos.append(proto)
         return proto.signature.name
@@ -134,9 +139,13 @@ class _Writer:
             refs[Value(node, port)] = f"{name}:{output}:{place}"
 
     def _write_results(
-        self, function: Any, graph: Graph, refs: dict[Value, str], names: dict[Node, str]
+        self,
+        function: Any,
+        graph: Graph,
+        refs: dict[Value, str],
+        names: dict[Node, str],
+        is_body: bool,
     ) -> None:
-        # Results wait for all stateful nodes. That is what orders the iterations of a loop.
         # Nodes under a Switch may not run at all, so only the last of a chain is waited for.
         followed = {other for node in graph.nodes if node.op == "Const" for other in node.controls}
         last = [
@@ -144,12 +153,16 @@ class _Writer:
             for node in graph.nodes
             if (node.is_stateful or node.op == "Merge") and node not in followed
         ]
-        wait = ["^guard_done"] if last else []
-        if last:
-            function.signature.is_stateful = True
+        # A body's results wait for them, which is what orders the iterations of a loop. Elsewhere
+        # such an edge could lead from the host to a GPU, and hold the call up until that is idle.
+        wait = []
+        if last and (is_body or self._is_compiled):
             function.node_def.add(name="guard_done", op="NoOp", input=[f"^{n}" for n in last])
-            function.signature.control_output.append("done")
-            function.control_ret["done"] = "guard_done"
+            wait, last = ["^guard_done"], ["guard_done"]
+        function.signature.is_stateful = bool(last)
+        for index, name in enumerate(last):
+            function.signature.control_output.append(f"done_{index}")
+            function.control_ret[f"done_{index}"] = name
         for index, value in enumerate(graph.results):
             name, dtype = f"guard_result_{index}", value.dtype.as_datatype_enum
             function.signature.output_arg.add(name=f"result_{index}", type=dtype)
@@ -164,7 +177,7 @@ class _Writer:
 
     def _with_bodies(self, node: Node) -> Node:
         attrs = dict(node.attrs)
-        bodies = [self.function(body, "body") for body in node.bodies]
+        bodies = [self.function(body, "body", is_body=True) for body in node.bodies]
         operands = encode("list(type)", [value.dtype for value in node.operands])
         if node.op in LOOPS:
             attrs.update(T=operands, cond=encode("func", bodies[0]), body=encode("func", bodies[1]))

@@ -31,6 +31,8 @@ class Policy:
     # such as that of a mask, each with its sign.
     checks_finite: bool = False
     infinities: frozenset[tuple[Node, int]] = frozenset()
+    # Under op determinism, XLA runs a GPU's float scatters one update at a time.
+    avoids_serial_scatters: bool = False
     # The finding and the op type of each failure that has moved an op outside.
     blamed: tuple[tuple[str, str], ...] = ()
 

@@ -108,6 +108,10 @@ KINDS = {
         "updates a large table in place",
         "{op} uses a few rows of a large variable, all of which XLA would copy in each step.",
     ),
+    "serial-scatter": _outside(
+        "would update one element at a time",
+        "Op determinism is on, and XLA would run {op} on a GPU one update at a time.",
+    ),
     "control-flow": Kind(
         "outside",
         "is run by TensorFlow",
@@ -278,6 +282,14 @@ KINDS = {
         "The guard itself failed.",
         "Ran the function in plain TensorFlow. No step was lost or repeated.",
         _REPORT_IT,
+        is_warning=True,
+    ),
+    "xla-unavailable": Kind(
+        "plain",
+        "XLA does not work on this machine",
+        "The installation is at fault, and not the model.",
+        "Ran the function in plain TensorFlow, and kept nothing of this in any cache.",
+        "`keras-xla-guard doctor` tells whether a repair has worked.",
         is_warning=True,
     ),
     "too-large": Kind(

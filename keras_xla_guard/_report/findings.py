@@ -57,8 +57,18 @@ class Finding:
         }
 
 
+class FindingError(Exception):
+    """Ends the guard's work on a function, for a reason that is no fault of the guard's."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.what_happened)
+        self.finding = finding
+
+
 def fault_finding(error: BaseException) -> Finding:
-    """For an error in the guard's own code."""
+    """For an error that has come out of the guard's own code."""
+    if isinstance(error, FindingError):
+        return error.finding
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
     return Finding("guard-fault", detail=f"{type(error).__name__}{place}: {str(error)[:500]}")

@@ -31,7 +31,13 @@ class Report:
     @property
     def is_strict(self) -> bool:
         """Whether all that runs outside XLA is there at the user's wish, or belongs there."""
-        tolerated = ("user-outside", "not-applicable", "collective", "large-table")
+        tolerated = (
+            "user-outside",
+            "not-applicable",
+            "collective",
+            "large-table",
+            "serial-scatter",
+        )
         outcomes = {
             finding.kind.outcome for finding in self.findings if finding.id not in tolerated
         }

@@ -6,7 +6,6 @@ import atexit
 import dataclasses
 import os
 import threading
-import time
 import weakref
 from typing import Any
 
@@ -50,8 +49,8 @@ class _Traced:
 
 
 class GuardedFunction:
-    def __init__(self, step: Step, options: Options) -> None:
-        self.step = step
+    def __init__(self, step: Step, options: Options, defects: set[Finding] | None = None) -> None:
+        self.step, self._defects = step, set() if defects is None else defects
         self._lock = threading.RLock()
         self._calls = 0
         # By the name of TensorFlow's function. None for one that is left to TensorFlow.
@@ -62,7 +61,7 @@ class GuardedFunction:
     def reset(self, options: Options) -> None:
         """Plan afresh. The traces stay, and with them the places in their random streams."""
         with self._lock:
-            self.options, self._priorities = options, Priorities(options, self.step)
+            self.options, self._priorities = options, Priorities(options, self.step, self._defects)
             self._logs = {r: EventLog(self.step.blank_report(r), options.verbose) for r in Role}
             self._notes: dict[Finding, None] = {}
             self._traced = {name: traced for name, traced in self._traced.items() if traced}
@@ -137,17 +136,10 @@ class GuardedFunction:
         )
         route = session.route(call)
         self._publish(traced, session)
-        waits = route.is_timed and session.is_asynchronous
-        if waits:
-            tf.test.experimental.sync_devices()
-        start = time.perf_counter()
         result = _take(route, traced.trace, inputs)
-        if waits:
-            tf.test.experimental.sync_devices()
-        seconds = time.perf_counter() - start
         if type(result) is not list:
-            return self._follow_up(traced, session, call, route, result, seconds)
-        session.record(call, route, result, seconds)
+            return self._follow_up(traced, session, call, route, result, is_supervised=True)
+        session.record(call, route, result)
         self._publish(traced, session)
         return result
 
@@ -158,12 +150,12 @@ class GuardedFunction:
         call: Call,
         route: Route,
         signal: HeldBack | LeftInputs,
-        seconds: float | None = None,
+        is_supervised: bool = False,
     ) -> list[tf.Tensor]:
         if isinstance(signal, LeftInputs):
             outputs = signal.outputs
-            if session.try_kept_inputs(call, route.choice) and seconds is not None:
-                session.record(call, route, outputs, seconds)
+            if session.try_kept_inputs(call, route.choice) and is_supervised:
+                session.record(call, route, outputs)
         else:
             plain = Route(session.fallback(call, route.choice, signal), PLAIN)
             outputs = _take(plain, traced.trace, call.inputs)
@@ -251,7 +243,7 @@ class GuardedFunction:
         with self._lock:
             traces = sorted(filter(None, self._traced.values()), key=lambda each: each.calls)
             by_role = {r: [t.report for t in traces if t.role is r and t.report] for r in Role}
-            notes = tuple(self._notes)
+            notes = (*self._notes, *(self._defects if traces else ()))
         merged = {role: reports.merged(each) for role, each in by_role.items() if each}
         if notes:
             own = merged.get(Role.WHOLE, self.step.blank_report())

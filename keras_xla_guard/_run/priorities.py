@@ -22,8 +22,9 @@ _MUCH_LARGER = 1.5
 
 
 class Priorities:
-    def __init__(self, options: Options, step: Step) -> None:
-        self._options, self._step = options, step
+    def __init__(self, options: Options, step: Step, defects: set[Finding]) -> None:
+        """`defects` holds those of the installation, which a model's steps learn of together."""
+        self._options, self._step, self._defects = options, step, defects
         self._sightings, self._compiled = Sightings(), set[Trace]()
         # For each role, the most bytes that a call's arguments have had.
         self._largest: dict[Role, int] = {}
@@ -33,6 +34,8 @@ class Priorities:
         self, trace: Trace, role: Role, inputs: list[tf.Tensor]
     ) -> tuple[Priority, Finding | None]:
         finding, compiled = None, self._compiled
+        if self._defects:
+            return Priority.NEVER, None
         if trace not in compiled and len(compiled) >= self._options.max_shapes:
             return Priority.NEVER, shape_limit(self._options.max_shapes)
         if trace not in compiled and self._options.mode != "auto":
@@ -58,4 +61,5 @@ class Priorities:
     def update(self, trace: Trace, state: SessionState) -> None:
         if state.executable is not None:
             self._compiled.add(trace)
+        self._defects.update(each for each in state.findings if each.id == "xla-unavailable")
         self._plain_cannot_run |= any(finding.id == "not-verified" for finding in state.findings)

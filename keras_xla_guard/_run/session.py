@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -35,6 +36,7 @@ from keras_xla_guard._run.routes import HeldBack, Route
 from keras_xla_guard._run.shape_cache import is_due_without_a_clock
 from keras_xla_guard._run.state import SessionState, state_of
 from keras_xla_guard._run.step import Call, Priority, Step, Unguarded
+from keras_xla_guard._run.stopwatch import Stopwatch
 from keras_xla_guard._run.trace import Trace
 from keras_xla_guard._run.work_slot import Work, WorkSlot
 from keras_xla_guard._trial.history import UNTRIED, Signature
@@ -67,15 +69,15 @@ class Session:
         reason = _reason_for_fixed_rule(trace, target)
         rule = Rule.MOST_XLA if options.mode != "auto" else Rule.FIXED if reason else Rule.TIMED
         self._chooser, self._usage = Chooser(rule, budget, reason), budget.usage
+        has_a_gpu = bool(tf.config.list_logical_devices("GPU"))
+        self._stopwatch = Stopwatch(tf.test.experimental.sync_devices if has_a_gpu else None)
         self._router = Router(
             self._plans, self._chooser, self._monitor, trace.has_pinned_streams, options.verify
         )
         self.state = SessionState()
-        # Whether a call returns before its work is done.
-        self.is_asynchronous = bool(tf.config.list_logical_devices("GPU"))
         self._fault: Finding | None = None
         self._recording: Recording | None = None
-        self._has_ended = False
+        self._has_ended, self._step_start = False, 0.0
 
     @property
     def routes(self) -> Mapping[Signature, Route]:
@@ -90,16 +92,26 @@ class Session:
             self._chooser.budget.book(call.outlook)
             self._advance(call)
         with self._lock:
-            return self._router.issue(call.signature, self._slot.is_taken)
+            route = self._router.issue(call.signature, self._slot.is_taken)
+            self._step_start = time.perf_counter()
+            # Work on the other thread would spoil the time, and so is not worth a wait.
+            if route.is_timed and not background.is_busy():
+                self._stopwatch.start_step(route.choice)
+            else:
+                self._stopwatch.discard_lap()
+            if self._stopwatch.needs_the_next_step:
+                self._router.revoke()
+            return route
 
-    def record(self, call: Call, route: Route, outputs: list[tf.Tensor], seconds: float) -> None:
+    def record(self, call: Call, route: Route, outputs: list[tf.Tensor]) -> None:
         """Takes note of a step that has run."""
         with self._working():
+            seconds = self._stopwatch.end_step()
             chooser, candidate = self._chooser, self._plans.candidates.get(route.choice)
             if candidate is not None:
                 candidate.is_conclusive = True
-                self._monitor.step_seconds = seconds
-            if route.is_timed and not background.is_busy():
+                self._monitor.step_seconds = seconds or time.perf_counter() - self._step_start
+            if seconds is not None and not background.is_busy():
                 is_raced = self._router.is_raced(call.signature)
                 if chooser.record(route.choice, call.signature, seconds, is_raced):
                     self._end_race(call)
@@ -130,6 +142,7 @@ class Session:
 
     def fallback(self, call: Call, choice: Choice, held_back: HeldBack) -> FlatCall:
         """What runs a step that XLA has held back."""
+        self._stopwatch.discard_lap()
         if isinstance(held_back.cause, int):
             with self._working():
                 self._router.count_steps()
@@ -143,6 +156,7 @@ class Session:
         """The job is over, so the state says where the choice stands, settled or not."""
         with self._working():
             self._has_ended, self._recording = True, None
+            self._stopwatch.discard_lap()
             self._router.revoke()
 
     def give_up(self, error: Exception) -> None:
@@ -391,6 +405,7 @@ class Session:
         """Takes in the work that is done. Returns whether the slot is free for more."""
         if (done := self._slot.collect()) is not None:
             self._router.revoke()
+            self._stopwatch.discard_lap()
             if done.is_start_up:
                 self._chooser.charge(done.seconds, done.was_in_background)
         return not self._slot.is_taken

@@ -144,6 +144,8 @@ class Trace:
         prepared = prepare(self.graph, target)
         excluded, matched = requested_outside(prepared.graph, options.outside, self._only_marked)
         policy = Policy(excluded, checks_finite=options.verify)
+        if target.deterministic and options.mode != "strict":
+            policy = dataclasses.replace(policy, avoids_serial_scatters=True)
         if target.deterministic and options.determinism == "relax":
             pooling = (n for n in prepared.graph.walk() if n.op in hazards.NONDETERMINISTIC_POOLING)
             policy = dataclasses.replace(policy, relaxed=frozenset(pooling))
@@ -152,7 +154,8 @@ class Trace:
 
 def current_target(inputs: list[tf.Tensor]) -> Target:
     """That of a call with `inputs`, under this thread's settings."""
-    default = tf.raw_ops.Neg(x=tf.constant(0.0)).device
+    # This op is placed like any other, and needs no CUDA kernel.
+    default = tf.raw_ops.Identity(input=tf.constant(0.0)).device
     variables = {
         place: complete_device(tensor.device, default)
         for place, tensor in enumerate(inputs)

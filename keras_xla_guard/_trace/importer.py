@@ -24,6 +24,7 @@ from keras_xla_guard._graph.ir import (
 from keras_xla_guard._graph.optionals import separate_optionals
 from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
+from keras_xla_guard._trace.colocation import colocate
 from keras_xla_guard._trace.fetches import fetch_after_earlier_updates
 from keras_xla_guard._trace.layers import LayerIndex, saved_layers
 from keras_xla_guard._trace.scan import CALLS, Scan, called_names, scan
@@ -64,6 +65,7 @@ class _Importer:
         self._keeps_every_order = keeps_every_order
         self._layers = LayerIndex()
         self._calls_by_function: dict[str, Origin] = {}
+        self._ops_read = 0
 
     def function(
         self, traced: Any, shapes: list[tf.TensorShape], caller: Origin, compiled: bool
@@ -89,6 +91,7 @@ class _Importer:
         values = {tensor.name: value for tensor, value in zip(traced.inputs, inputs, strict=True)}
         # For each op, the nodes that a control edge from it has to wait for.
         finished: dict[Any, list[Node]] = {tensor.op: [] for tensor in traced.inputs}
+        nodes = {tensor.op: values[tensor.name].node for tensor in traced.inputs}
         returns = {tensor.op for tensor in traced.outputs if tensor.op.type == "Identity"}
         # TensorFlow adds control edges from a set, in an order that differs from trace to trace.
         places = {op: place for place, op in enumerate(operations)}
@@ -109,6 +112,9 @@ class _Importer:
             node = self._node(op, operands, controls, caller, prefix)
             outputs, finished[op] = self._place(op, node, graph, compiled)
             values.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
+            nodes[op] = node
+        colocate(nodes, self._ops_read)
+        self._ops_read += len(nodes)
         return [values[tensor.name] for tensor in traced.outputs]
 
     def _node(

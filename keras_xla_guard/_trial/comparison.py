@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._diagnose.target import device_type
+from keras_xla_guard._diagnose.target import uses_tf32
 from keras_xla_guard._graph.ir import Node
 
 # For each float type: its rounding step, and the share of a result's norm by which two right
@@ -40,11 +40,7 @@ class Precision:
     @classmethod
     def lowest_in(cls, nodes: Iterable[Node], device: str) -> Precision:
         dtypes = {v.dtype for node in nodes for v in node.inputs + node.outputs}
-        uses_tf32 = (
-            device_type(device) == "GPU"
-            and tf.config.experimental.tensor_float_32_execution_enabled()
-        )
-        if uses_tf32 and tf.float32 in dtypes:
+        if tf.float32 in dtypes and uses_tf32(device):
             dtypes.add(tf.float16)
         return cls(*max((_PRECISIONS[d] for d in dtypes if d in _PRECISIONS), default=(0.0, 0.0)))
 

@@ -10,12 +10,14 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._graph.definition import Definition
 from keras_xla_guard._graph.ir import Node
+from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.bisection import first_bad_op
 from keras_xla_guard._trial.evidence import evidence_of
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 
 
 def explain(region: Region, inputs: list[tf.Tensor], message: str) -> Failed:
+    check_installation(region.plan.colour.device, message)
     culprit = named_op(region, region.definition, message)
     # With padding in the region, the first remedy is to do without it.
     if culprit is None and not region.requirements.padded:

@@ -24,6 +24,7 @@ from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
@@ -238,7 +239,8 @@ class _Verification:
             return agrees()
         try:
             return self._only_region.with_cached_code(agrees)
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
+            check_installation(self._only_region.plan.colour.device, error.message)
             return False  # The region's own trial will name the op.
 
     def _try_behind_gates(self, whole: WholeStep) -> None:

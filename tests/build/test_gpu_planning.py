@@ -2,19 +2,20 @@
 
 import dataclasses
 import importlib
+import re
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_compiles_whole, normal, run_both
+from support import Callback, assert_compiles_whole, normal, run_both
 
 from keras_xla_guard._build.executable import compile_step
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._diagnose import kernels
 from keras_xla_guard._diagnose.obstacles import finding_of
-from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._diagnose.target import Target, device_type
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Value, argument
 from keras_xla_guard._options import Options
@@ -247,3 +248,118 @@ def test_code_that_names_an_absent_gpu_keeps_the_checks_of_the_cpu():
     guarded = assert_compiles_whole(step, (normal(3, 2), np.array([1, 2])))
     with pytest.raises(tf.errors.InvalidArgumentError):
         guarded(tf.constant(normal(3, 2)), tf.constant(np.array([1, 7])))
+
+
+def _masked_loss(labels, predictions):
+    return tf.reduce_mean(tf.boolean_mask(predictions, labels[:, 0] > 0) ** 2)
+
+
+def _loss_scaling():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2, dtype="mixed_float16")])
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+    model.compile(optimizer, "mse", jit_compile=False)
+    model.optimizer.build(model.trainable_variables)
+    return lambda x, y: model.train_step((x, y)), normal(2, 3), normal(2, 2)
+
+
+def _replicas():
+    weights = [tf.Variable(normal(3, 3)) for _ in range(2)]
+
+    def step(x, rows):
+        for index, each in enumerate(weights):
+            with tf.device(f"/GPU:{index}"):
+                summed = tf.raw_ops.CollectiveReduceV2(
+                    input=tf.math.unsorted_segment_sum(tf.tanh(x @ each), rows, 3),
+                    **{"group_size": 2, "group_key": 1, "instance_key": 1, "ordering_token": []},
+                    **{"merge_op": "Add", "final_op": "Id"},
+                )
+                each.assign_sub(summed / 8)
+
+    return step, normal(2, 3), [0, 2]
+
+
+def _resizing(method):
+    resize = layers.Lambda(lambda x: tf.image.resize(x, (7, 5), method))
+    return training((4, 4, 1), layers.Dense(2), resize), normal(2, 4, 4, 1), normal(2, 7, 5, 2)
+
+
+def _sparse_product():
+    matrix = tf.sparse.from_dense(np.eye(2, dtype="float32"))
+    product = layers.Lambda(lambda x: tf.sparse.sparse_dense_matmul(matrix, x), lambda s: s)
+    return training((3,), layers.Dense(2), product), normal(2, 3), normal(2, 2)
+
+
+def _experts():
+    def route(x):
+        choice = tf.cast(x[:, 0] > 0, tf.int32)
+        rows, (a, b) = (tf.dynamic_partition(each, choice, 2) for each in (tf.range(2), x))
+        return tf.reshape(tf.dynamic_stitch(rows, [tf.sin(a), b * 2]), [2, 2])
+
+    stack = layers.Dense(2), layers.Lambda(route, lambda shape: shape)
+    return training((3,), *stack), normal(2, 3), normal(2, 2)
+
+
+IDS = np.array([[1, 2], [3, 0]])
+STEPS = {
+    "lookup": lambda: (
+        training(
+            (2,), layers.IntegerLookup(vocabulary=[1, 2]), layers.Embedding(3, 2), dtype="int64"
+        ),
+        *(IDS, normal(2, 2, 2)),
+    ),
+    "callback": lambda: (training((3,), layers.Dense(2), Callback()), normal(2, 3), normal(2, 2)),
+    "mask": lambda: (
+        training((3,), layers.Dense(2), loss=_masked_loss),
+        normal(2, 3),
+        normal(2, 2),
+    ),
+    "loop": lambda: (training((3, 2), layers.SimpleRNN(2)), normal(2, 3, 2), normal(2, 2)),
+    "cuDNN": lambda: (training((3, 2), layers.LSTM(2)), normal(2, 3, 2), normal(2, 2)),
+    "loss scaling": _loss_scaling,
+    "replicas": _replicas,
+    "bicubic": lambda: _resizing("bicubic"),
+    "nearest": lambda: _resizing("nearest"),
+    "sparse product": _sparse_product,
+    "experts": _experts,
+}
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("kind", STEPS)
+def test_each_op_of_each_form_has_a_kernel(kind, deterministic, monkeypatch):
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
+    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
+    monkeypatch.setattr("keras_xla_guard._diagnose.target.is_present", lambda device: True)
+    keras.utils.set_random_seed(0)
+    step, *inputs = STEPS[kind]()
+    tf_internals.set_deterministic(deterministic)
+    planned = Planned(step, *inputs)
+    monkeypatch.undo()
+    for region in planned.regions:
+        for node in region.lowered.graph.walk():
+            assert kernels.has_xla_kernel(node, "GPU") or node.op == "ListDiff", node
+    if deterministic:
+        for region in planned.regions:
+            hlo = compiler_ir(region, made_up(planned, region), "hlo", "GPU")
+            assert not re.search(r"= b?f\d+\S* (select-and-)?scatter\(", hlo)
+    for layout in {planned.executable.layout, Layout.GATED}:
+        program = dataclasses.replace(planned.executable, layout=layout).program
+        for function in [program.function, *program.function._calls]:
+            written = () if function.definition.form.is_compiled else function.definition.nodes
+            for node in (function.definition.nodes[name] for name in written):
+                # TensorFlow finds a device for an op that names none.
+                devices = [device_type(node.device)] if node.device else ["GPU", "CPU"]
+                assert any(kernels.has_plain_kernel(node, each) for each in devices), node
+    assert planned.regions
+
+
+def made_up(planned, region):
+    return [
+        planned.known[v] if v in planned.known else tf.ones(_sized(v.shape), v.dtype)
+        for v in region.inputs
+    ]
+
+
+def _sized(shape):
+    return [2 if size is None else size for size in shape] if shape.rank is not None else []

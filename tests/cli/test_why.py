@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 import tensorflow as tf
 
-from keras_xla_guard._cli import causes, decoding, scanning
+from keras_xla_guard._cli import causes, log_files, scanning
 from keras_xla_guard._cli.main import main
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._report.catalogue import KINDS
@@ -109,7 +109,10 @@ OLD_CONSTANT = """InvalidArgumentError:  Input 1 to Tile operator must be a comp
     [
         (OLD_KERNEL, "Where, at node mask/Where"),
         (OLD_CONSTANT, "Tile, at node model/Tile"),
-        ("InternalError: libdevice not found at ./libdevice.10.bc", "The guard cannot help."),
+        (
+            "InternalError: libdevice not found at ./libdevice.10.bc",
+            "The installation is the cause",
+        ),
         ("UserWarning: Proceeding with `jit_compile=False`.", "Keras turned XLA off"),
     ],
 )
@@ -150,6 +153,9 @@ SAVED = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-16 appended": lambda text: b"Epoch 1/2\n" + text.encode("utf-16"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-16 in a box": lambda text: numbered(wrapped(text, 31), "{:4} \u2502 {}").encode("utf-16"),
+    "after a log rotation": lambda text: bytes(100) + text.encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -171,7 +177,7 @@ def test_a_line_may_break_anywhere(why, real_log):
 
 def test_an_error_may_lie_across_pieces(why, monkeypatch):
     expected, bare = why(OLD_KERNEL), OLD_KERNEL.partition(": ")[2]
-    monkeypatch.setattr(decoding, "PIECE", 1024)
+    monkeypatch.setattr(log_files, "PIECE", 1024)
     monkeypatch.setattr(scanning, "_LONGEST_MESSAGE", 512)
     for lines in range(100, 300, 7):
         assert why("loss: 0.1\n" * lines + bare + "\nloss: 0.1" * 300) == expected
@@ -217,3 +223,54 @@ def test_every_cause_has_an_answer_and_real_finding_ids():
     assert {*errors._CAUSES, *errors._CAUSES_UNDER_XLA} - set(causes.CAUSES) == {"no-kernel"}
     ids = {finding for cause in causes.CAUSES.values() for finding in cause.findings}
     assert ids | set(causes._BY_HAND) <= set(KINDS)
+
+
+AT_LAUNCH = "W op_kernel.cc:1855] OP_REQUIRES failed at xla_ops.cc:590 : "
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("NotFoundError: ./bin/ptxas not found\n[[{{node cluster_0/xla_compile}}]]", "ptxas"),
+        (f"{AT_LAUNCH}UNAVAILABLE: No PTX compilation provider is available.", "ptxas"),
+        (f"{AT_LAUNCH}NOT_FOUND: could not find registered platform with id: 0x1", "metal"),
+        (f"{AT_LAUNCH}UNIMPLEMENTED: Could not find compiler for platform METAL", "metal"),
+        ("FailedPreconditionError: DNN library initialization failed.", "cuDNN"),
+        ("UnknownError: JIT compilation failed. [Op:Pow]", "even without XLA"),
+        (
+            "error: libdevice not found at .\nUnknownError: JIT compilation failed.",
+            "nvvm/libdevice",
+        ),
+    ],
+)
+def test_a_broken_installation_is_no_ops_fault(why, log, words):
+    answer = why(log)
+    assert answer.startswith("The installation is the cause") and words in answer
+    assert " Op " not in answer
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("E slow_operation_alarm.cc:65] Constant folding an instruction is taking > 1s:", "slow"),
+        ("F external/local_xla/xla/shape_util.cc:950] Check failed: shape.IsArray()", "own checks"),
+        ("F0000 00:00:17.1 41 hlo_instruction.cc:2281] Check failed: a == b", "own checks"),
+        (OLD_KERNEL.replace("Where", "CudnnRNNV3"), "use_cudnn=False"),
+        (
+            "Not found: ./bin/ptxas not found\nRelying on driver to compile.\nKeyError: 'x'",
+            "XLA is not the cause",
+        ),
+    ],
+)
+def test_logs_from_gpus_and_aborts(why, log, words):
+    assert words in why(log)
+
+
+def test_a_failed_check_elsewhere_is_not_put_down_to_xla(why):
+    assert "not known" in why("F tensor_shape.cc:45] Check failed: NDIMS == dims()", status=1)
+
+
+def test_closed_standard_input(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["why"]) == 2
+    assert capsys.readouterr().err.count("\n") == 1

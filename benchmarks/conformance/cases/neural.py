@@ -66,7 +66,13 @@ CASES = [
     case("BiasAdd BiasAddGrad", raw("BiasAdd"), _IMAGES, data(3)),
     *each_of("BiasAddV1", _IMAGES, data(3), dtypes=FLOATS),
     *(
-        case(f"{ops}/{size}x{size} {padding}", function, x, kernel, dtypes=(*FLOATS, "int32"))
+        case(
+            f"{ops}/{size}x{size} by {stride} {padding}",
+            function,
+            x,
+            kernel,
+            dtypes=(*FLOATS, "int32"),
+        )
         for size, stride, padding in [
             (1, 1, "VALID"),
             (2, 2, "VALID"),

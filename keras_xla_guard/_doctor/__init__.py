@@ -1,0 +1,1 @@
+"""Checks that XLA, and the guard, work on this machine."""

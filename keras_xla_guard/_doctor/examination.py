@@ -1,0 +1,72 @@
+"""Runs the checks on each device, and describes the machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from keras_xla_guard import __version__
+from keras_xla_guard._diagnose import errors
+from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._doctor.checks import CHECKS, Fault
+from keras_xla_guard._report.findings import FindingError
+
+_SETTINGS = ("XLA_FLAGS", "TF_XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "KERAS_XLA_GUARD")
+
+
+class Result(NamedTuple):
+    device: str
+    check: str
+    passed: bool
+    detail: str
+
+
+def machine() -> dict[str, Any]:
+    build, gpus = tf.sysconfig.get_build_info(), tf.config.list_physical_devices("GPU")
+    return {
+        "keras-xla-guard": __version__,
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        **{name: build[name] for name in ("cuda_version", "cudnn_version") if name in build},
+        "gpus": [_describe(tf.config.experimental.get_device_details(gpu)) for gpu in gpus],
+        **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
+    }
+
+
+def _describe(details: dict[str, Any]) -> str:
+    capability = ".".join(map(str, details.get("compute_capability") or ()))
+    return details.get("device_name", "unnamed") + f" ({capability})" * bool(capability)
+
+
+def examine() -> Iterator[Result]:
+    """The CPU, and one GPU of each kind."""
+    gpus = tf.config.list_physical_devices("GPU")
+    kinds = [_describe(tf.config.experimental.get_device_details(gpu)) for gpu in gpus]
+    for device in ["CPU:0", *(f"GPU:{kinds.index(kind)}" for kind in dict.fromkeys(kinds))]:
+        for place, name in enumerate(CHECKS):
+            result = _run(device, name)
+            yield result
+            if not (result.passed or place):
+                break
+
+
+def _run(device: str, name: str) -> Result:
+    try:
+        if reason := unsupported_situation():
+            raise Fault(reason)
+        with tf.device(device):
+            return Result(device, name, True, CHECKS[name]())
+    except Fault as fault:
+        detail = str(fault)
+    except FindingError as error:
+        detail = error.finding.detail
+    except Exception as error:
+        detail = f"{type(error).__name__}: {errors.gist(str(error))}"
+    return Result(device, name, False, detail)
