@@ -3,12 +3,15 @@ PYTHON ?= python3
 VERSIONS ?= newest
 VENV ?= .venv-$(VERSIONS)
 JOBS ?= 2
+EXTRAS ?= test,lint,benchmark
+KERAS_MINORS ?= 4 5 6 7 8 9 10 11 12 13 14 15 16
 
-PINS_oldest = tensorflow==2.16.2 keras==3.4.1
+PINS_oldest = tensorflow==2.16.2 keras==3.4.1 tf_keras==2.16.0
+PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
-PINS_newest = tensorflow==2.22.0 keras==3.16.0
+PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
 
-.PHONY: demo test test-core test-all lint benchmark conformance
+.PHONY: demo test test-core test-all test-every-keras test-ecosystem lint benchmark conformance
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
@@ -20,7 +23,20 @@ test-core: $(VENV)/ready
 	$(VENV)/bin/python -m pytest -q -n $(JOBS) -m core $(ARGS)
 
 test-all:
-	for versions in oldest middle newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
+	for versions in oldest older middle newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
+
+# In an environment of its own, whose Keras it replaces.
+test-every-keras:
+	$(MAKE) .venv-every-keras/ready VERSIONS=middle VENV=.venv-every-keras
+	for minor in $(KERAS_MINORS); do \
+		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" && \
+		$(MAKE) test-core VERSIONS=middle VENV=.venv-every-keras || exit 1; \
+	done
+
+# It downloads pretrained models from Hugging Face.
+test-ecosystem:
+	$(MAKE) .venv-ecosystem/ready VENV=.venv-ecosystem EXTRAS=test,ecosystem
+	.venv-ecosystem/bin/python -m pytest -q tests/keras2 tests/ecosystem $(ARGS)
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
@@ -30,11 +46,14 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[pretrained]" || echo "Going on without the pretrained model."
 	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
+	$(VENV)/bin/python -m benchmarks.jobs
+	$(VENV)/bin/python -m benchmarks.start_up
+	$(VENV)/bin/python -m benchmarks.serving
 
 conformance: $(VENV)/ready
 	$(VENV)/bin/python -m benchmarks.conformance $(ARGS)
 
 $(VENV)/ready: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[test,lint,benchmark]"
+	$(VENV)/bin/pip install -q $(PINS_$(VERSIONS)) -e ".[$(EXTRAS)]"
 	touch $@

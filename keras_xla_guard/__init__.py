@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from keras_xla_guard._entry.api import guard, report, unguard
     from keras_xla_guard._entry.callback import XlaGuard
     from keras_xla_guard._entry.explain import explain
+    from keras_xla_guard._entry.export import export
     from keras_xla_guard._entry.guarded_model import XlaGuardedModel
     from keras_xla_guard._entry.outside import outside_compilation
     from keras_xla_guard._report.report import StrictModeError
@@ -21,6 +22,7 @@ __all__ = [
     "XlaGuardedModel",
     "enable_cache",
     "explain",
+    "export",
     "guard",
     "outside_compilation",
     "report",
@@ -33,6 +35,7 @@ _MODULES = {
     "XlaGuardedModel": "_entry.guarded_model",
     "enable_cache": "_cache.folder",
     "explain": "_entry.explain",
+    "export": "_entry.export",
     "guard": "_entry.api",
     "outside_compilation": "_entry.outside",
     "report": "_entry.api",

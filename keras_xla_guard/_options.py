@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 import keras
 
 from keras_xla_guard._cache.folder import as_folder
+from keras_xla_guard._compat.keras_adapters import layer_types
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mode": ("auto", "xla", "strict", "off"),
@@ -101,7 +102,7 @@ def _outside(value: Any) -> tuple[Any, ...]:
         return ()
     items = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
     for item in items:
-        if not isinstance(item, str | keras.layers.Layer):
+        if not isinstance(item, (str, *layer_types())):
             raise TypeError(
                 "`outside` takes layers, layer names and op types such as 'MaxPoolGrad'. "
                 f"Received: {item!r}"

@@ -80,7 +80,7 @@ def _largest(arrays: list[np.ndarray]) -> float:
     return max((np.max(each, where=np.isfinite(each), initial=0) for each in sizes), default=0)
 
 
-def _is_within_roundings_of(d: Difference, size: float) -> np.ndarray:
+def _is_within_roundings_of(d: Difference, size: np.ndarray | float) -> np.ndarray:
     return np.abs(d.plain - d.xla) <= _ROUNDINGS * limits_of(d.precision).epsilon * size
 
 
@@ -98,8 +98,29 @@ def _cancels_in_a_gradient(d: Difference) -> np.ndarray | bool:
     return d.probe.is_gradient and _is_within_roundings_of(d, _largest([d.plain, *incoming]))
 
 
+def _cancels_in_a_quotient(d: Difference) -> np.ndarray | bool:
+    if not d.probe.is_gradient:
+        return False
+    x, incoming = np.abs(widen(d.batch.arrays[0])), np.abs(widen(d.batch.arrays[-1]))
+    return _is_within_roundings_of(d, incoming.sum(-1, keepdims=True) / x)
+
+
 def _spreads_further(d: Difference) -> np.ndarray | bool:
-    return not np.isfinite(d.plain).all() and ~np.isfinite(d.xla)
+    is_given = any(not np.isfinite(widen(each)).all() for each in d.batch.arrays)
+    return is_given and ~np.isfinite(d.xla)
+
+
+def _has_no_variance(d: Difference) -> bool:
+    x = widen(d.batch.arrays[0])
+    is_large = np.abs(x).max() * limits_of(d.precision).epsilon > 1
+    return np.ptp(x) == 0 and (d.probe.is_gradient or is_large)
+
+
+def _is_at_an_end_of_the_range(d: Difference) -> np.ndarray | bool:
+    if not _has_floats(d):
+        return False
+    is_tiny = np.abs(d.plain - d.xla) < limits_of(d.precision).smallest_normal ** 0.75
+    return is_tiny | ~np.isfinite(d.plain) | ~np.isfinite(d.xla)
 
 
 def _is_grapplers(d: Difference) -> np.ndarray:
@@ -127,21 +148,48 @@ EXPLANATIONS = [
         BatchMatMulV2, BatchMatMulV3, SparseMatMul, Einsum, Cross, TridiagonalMatMul, Conv, Conv2D,
         Conv3D, DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
         FusedBatchNormV3, LRN, SoftmaxCrossEntropyWithLogits, MaxPoolGradGrad, MaxPoolGradGradV2,
-        MaxPool3DGradGrad""",
+        MaxPool3DGradGrad, MatrixTriangularSolve, ResourceApplyKerasMomentum, AdjustHue,
+        AdjustContrastv2, moments, x / max(x), x / (sum + 1e-20)""",
+    ),
+    Explanation(
+        "overflow in a product",
+        "At the ends of a type's range, the order of the factors decides what overflows",
+        _leaves_the_range,
+        """RsqrtGrad, SigmoidGrad, SqrtGrad, QuantizeAndDequantizeV2, QuantizeAndDequantizeV3,
+        QuantizeAndDequantizeV4""",
+    ),
+    Explanation(
+        "long product",
+        "A product of many factors reaches the end of the type's range from ordinary inputs",
+        _is_at_an_end_of_the_range,
+        "Cumprod",
+    ),
+    Explanation(
+        "overflow in float16",
+        "An intermediate of the gradient overflows in plain, and XLA keeps it wider",
+        lambda d: d.probe.is_gradient and d.precision.name == "float16" and ~np.isfinite(d.plain),
+        "RGBToHSV",
+    ),
+    Explanation(
+        "cancellation in a quotient",
+        "The slopes of the numerator and the denominator cancel, and leave their rounding error",
+        _cancels_in_a_quotient,
+        "x / x, x / max(x), x / (sum + 1e-20)",
     ),
     Explanation(
         "cancellation near 1",
         "A term near 1 is subtracted, and leaves its rounding error",
         _cancels_near_one,
         """Elu, Selu, Erfinv, Lgamma, Sigmoid, Tanh, Softmax, SoftmaxCrossEntropyWithLogits,
-        log(sigmoid(x)), masked softmax, masked softmax by hand, masked cross-entropy""",
+        SparseSoftmaxCrossEntropyWithLogits, log(sigmoid(x)), masked softmax,
+        masked softmax by hand, masked cross-entropy""",
     ),
     Explanation(
         "cancellation of inputs",
         "The result is far smaller than the inputs, and within their rounding error",
         _cancels_among_inputs,
         """ResizeBilinear, AdjustHue, AdjustSaturation, MaxPoolGradGrad, MaxPoolGradGradV2,
-        MaxPool3DGradGrad""",
+        MaxPool3DGradGrad, BatchMatMulV2""",
     ),
     Explanation(
         "cancellation in a gradient",
@@ -152,20 +200,21 @@ EXPLANATIONS = [
     Explanation(
         "no variance",
         "All inputs are equal, so that only the rounding error of their mean is normalized",
-        lambda d: d.probe.is_gradient and np.ptp(widen(d.batch.arrays[0])) == 0,
+        _has_no_variance,
         "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3",
     ),
     Explanation(
         "spread of NaN",
-        "Both results hold NaN or infinity, and XLA's in more places, as it multiplies padding too",
+        "An input holds NaN or infinity, and XLA's result has them in more places than plain's. "
+        "In a step, the finite check then takes plain's",
         _spreads_further,
-        "Conv2D",
+        """Conv2D, Conv3D, DepthwiseConv2dNative, RFFT2D, Softmax, SparseMatMul, masked softmax""",
     ),
     Explanation(
         "Grappler",
-        "XLA agrees with the plain kernels, and Grappler's constant folding does not",
+        "The guard agrees with the plain kernels, and TensorFlow's own graph rewrites do not",
         _is_grapplers,
-        "OnesLike, Pow/by 0, Pow/of 0, Pow/of 1",
+        "OnesLike, Pow/by 0, Pow/of 0, Pow/of 1, MaxPool3D/wide, x + 1e8 - 1e8, x * 1e30 * 1e-30",
     ),
     Explanation(
         "plain's rounding",

@@ -53,6 +53,8 @@ def compile_step(
     while True:
         plan = make_plan(prepared, policy)
         layout = layout_of(prepared, plan)
+        if layout is Layout.ATOMIC and not policy.can_repeat_the_step:
+            layout = Layout.DIRECT
         regions: dict[RegionPlan, Region] = {}
         takes_flag = False
         for wanted in plan.regions:

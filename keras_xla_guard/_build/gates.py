@@ -58,10 +58,7 @@ class Gates:
         self._approved: dict[int, int] = {}
 
     def approve(self, region: Region, inputs: list[tf.Tensor]) -> None:
-        graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
-        values = [Value(arg) for arg in graph.args]
-        graph.results = [fingerprint(Builder(graph.nodes), self.host, region, values)]
-        key = int(Function(define(graph, "key"), optimized=False)(inputs)[0])
+        key = fingerprint_of(region, inputs, self.host)
         self._approved[key] = region.serial
         self._set([key], Mark.APPROVED)
 
@@ -161,6 +158,13 @@ def input_keeper(region: Region, host: str) -> Function:
     slot = on_host.value("AddV2", slot, on_host.constant(region.serial * _SLOTS, tf.int64))
     on_host.node("LookupTableInsertV2", table, slot, bundle)
     return Function(define(graph, "keep", Form.CALLED))
+
+
+def fingerprint_of(region: Region, inputs: list[tf.Tensor], host: str) -> int:
+    graph = Graph([arg.copy([], []) for arg in region.graph.args], [], [])
+    values = [Value(arg) for arg in graph.args]
+    graph.results = [fingerprint(Builder(graph.nodes), host, region, values)]
+    return int(Function(define(graph, "key"), optimized=False)(inputs)[0])
 
 
 def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]) -> Value:

@@ -50,7 +50,7 @@ def build_program(
         (region,) = regions.values()
         if set(graph.results) <= set(region.plan.outputs):
             return Program(_launching(graph, region), region.launch, False, can_fail)
-    assembler = _Assembler(plan, regions, host, layout, prepared.devices)
+    assembler = Assembler(plan, regions, host, layout, prepared.devices)
     program = assembler.assemble(graph)
     on_host = Builder(program.nodes, device=host)
     if assembler.takes_tables:
@@ -87,7 +87,9 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
 
 
 @dataclasses.dataclass
-class _Assembler:
+class Assembler:
+    """Builds the graph of a step from its plan."""
+
     plan: Plan
     regions: Mapping[RegionPlan, Region]
     host: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import json
 import re
 from collections.abc import Callable
@@ -14,6 +15,8 @@ import tensorflow as tf
 from keras_xla_guard._cli import model_files
 from keras_xla_guard._cli.examples import Input
 from keras_xla_guard._cli.refusal import Refusal, reason
+from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._compat.keras_adapters import KERAS_2
 
 _UNKNOWN = re.compile(
     r"(?:Could not locate (?:class|function)|Unknown \w+(?: \w+)?:|Could not deserialize class) "
@@ -36,8 +39,7 @@ def load(path: str, kind: str, signature: str | None, safe_mode: bool) -> Loaded
             return _saved_model(path, signature)
         if kind == model_files.HDF5:
             _check_hdf5(path, safe_mode)
-        # Losses and metrics play no part in predicting, so custom ones need not be known.
-        return _keras_model(keras.saving.load_model(path, compile=False, safe_mode=safe_mode))
+        return _keras_model(_load_with_keras(path, kind, safe_mode))
     except Refusal:
         raise
     except Exception as error:
@@ -81,33 +83,41 @@ def _check_hdf5(path: str, safe_mode: bool) -> None:
         json.loads(config, object_hook=check)
 
 
+def _load_with_keras(path: str, kind: str, safe_mode: bool) -> Any:
+    # Losses and metrics play no part in predicting, so custom ones need not be known.
+    options = {"compile": False, "safe_mode": safe_mode}
+    if not model_files.is_of_keras_2(path, kind):
+        return keras.saving.load_model(path, **options)
+    if importlib.util.find_spec(KERAS_2):
+        return importlib.import_module(KERAS_2).saving.load_model(path, **options)
+    try:
+        return keras.saving.load_model(path, **options)
+    except Exception:
+        raise Refusal(
+            f"{path} is a Keras 2 model, which Keras 3 cannot load. Install `tf_keras`, in the "
+            "version of your TensorFlow."
+        ) from None
+
+
 def _keras_model(model: Any) -> Loaded:
-    structure = _symbolic_inputs(model)
+    structure = keras_internals.declared_inputs(model)
+    if structure is None and (shape := (model.get_build_config() or {}).get("input_shape")):
+        structure = _from_shapes(shape, "input")
     if structure is None:
         return Loaded(model, [], lambda values: [values[0] if len(values) == 1 else values])
+    specs, symbolic = tf.nest.flatten(structure), keras_internals.symbolic_inputs(model)
+    names = [each.name for each in (specs if symbolic is None else tf.nest.flatten(symbolic))]
     inputs = [
         Input(
-            each.name,
-            tuple(each.shape),
-            tf.as_dtype(each.dtype),
-            is_sparse=each.sparse,
-            is_ragged=getattr(each, "ragged", False),
+            name,
+            tuple(spec.shape),
+            spec.dtype,
+            is_sparse=isinstance(spec, tf.SparseTensorSpec),
+            is_ragged=isinstance(spec, tf.RaggedTensorSpec),
         )
-        for each in tf.nest.flatten(structure)
+        for name, spec in zip(names, specs, strict=True)
     ]
     return Loaded(model, inputs, lambda values: [tf.nest.pack_sequence_as(structure, values)])
-
-
-def _symbolic_inputs(model: Any) -> Any:
-    inputs = getattr(model, "inputs", None)
-    if inputs:
-        # `input` has the structure, which may be a dict. A Sequential may lack it.
-        try:
-            return model.input
-        except (AttributeError, ValueError):
-            return inputs[0] if len(inputs) == 1 else inputs
-    shape = (model.get_build_config() or {}).get("input_shape")
-    return _from_shapes(shape, "input") if shape else None
 
 
 def _from_shapes(shape: Any, name: str) -> Any:
@@ -116,7 +126,7 @@ def _from_shapes(shape: Any, name: str) -> Any:
         return {key: _from_shapes(each, key) for key, each in shape.items()}
     if any(isinstance(each, list | tuple | dict) for each in shape):
         return [_from_shapes(each, f"{name}_{n}") for n, each in enumerate(shape)]
-    return keras.KerasTensor(tuple(shape), name=name)
+    return tf.TensorSpec(shape, name=name)
 
 
 def _saved_model(path: str, name: str | None) -> Loaded:

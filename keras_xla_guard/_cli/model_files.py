@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import pathlib
 import zipfile
 
 from keras_xla_guard._cli.refusal import Refusal, unreadable
@@ -51,3 +53,15 @@ def _file_kind(path: str) -> str:
     if not path.endswith(".keras"):
         raise Refusal(f"{path} is a Keras model. Keras loads it only if its name ends in .keras.")
     return KERAS
+
+
+def is_of_keras_2(path: str, kind: str) -> bool:
+    if kind == HDF5:
+        import h5py
+
+        with h5py.File(path, "r") as file:
+            return str(file.attrs.get("keras_version", "")).startswith("2.")
+    folder = pathlib.Path(path) if os.path.isdir(path) else zipfile.Path(path)
+    metadata = folder / "metadata.json"
+    version = metadata.exists() and json.loads(metadata.read_bytes()).get("keras_version")
+    return str(version).startswith("2.")

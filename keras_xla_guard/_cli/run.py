@@ -1,4 +1,4 @@
-"""Run a script, unedited, with every Keras model in it guarded."""
+"""Run a script, unedited, with its Keras models and its XLA functions guarded."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import sys
 import types
 
 from keras_xla_guard._cache.folder import enable_cache
-from keras_xla_guard._cli.every_model import EveryModel
 from keras_xla_guard._cli.refusal import Refusal, unreadable
+from keras_xla_guard._cli.takeover import Takeover
 from keras_xla_guard._report.text import PREFIX
 
 _OPTIONS = ("mode", "determinism", "verbose")
@@ -42,13 +42,14 @@ def main(arguments: argparse.Namespace) -> int:
             raise Refusal("--cache-dir takes a folder.")
         enable_cache(arguments.cache_dir)
     given = {name: getattr(arguments, name) for name in _OPTIONS}
-    every_model = EveryModel({name: value for name, value in given.items() if value is not None})
-    every_model.install()
+    takeover = Takeover({name: value for name, value in given.items() if value is not None})
+    takeover.install()
     status = _run_as_main(source, argv)
-    if not status and not every_model.has_seen_one and arguments.verbose != 0:
+    if not status and not takeover.has_seen_one and arguments.verbose != 0:
         print(
-            f"{PREFIX}the script called no Keras 3 model's fit, evaluate or predict. "
-            "For a training loop of your own, put @guard in place of @tf.function.",
+            f"{PREFIX}the script called no Keras model's fit, evaluate or predict, and made no "
+            "tf.function(jit_compile=True). For a training loop of your own, put @guard in place "
+            "of @tf.function.",
             file=sys.stderr,
         )
     return status

@@ -11,6 +11,7 @@ OUTPUT_SHAPES = "_output_shapes"
 READ_ONLY_INPUTS = "_read_only_resource_inputs"
 COLOCATION = "_class"
 COLOCATION_PREFIX = "loc:@"
+LOWER_TO_SWITCHES = "_lower_using_switch_merge"
 KEEP_FROM_GRAPPLER = "_grappler_do_not_remove"
 # These describe the traced graph, and would be wrong in one that is cut from it.
 STALE = (COLOCATION, OUTPUT_SHAPES, MUST_COMPILE, "_XlaCompile", "_XlaScope")

@@ -10,11 +10,13 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-import keras
+import tensorflow as tf
 
+from keras_xla_guard._compat import keras_adapters
 from keras_xla_guard._compat.function_hooks import FunctionType
 
 _LOOPS = ("fit", "evaluate", "predict")
+_TRAINER_FILES = tuple(each.trainer_file for each in keras_adapters.ADAPTERS)
 # Several threads may start `predict` at once, and `jit_compile_off` must not overlap.
 making_functions = threading.RLock()
 
@@ -22,26 +24,62 @@ making_functions = threading.RLock()
 @contextlib.contextmanager
 def jit_compile_off(model: Any) -> Iterator[None]:
     """Make Keras build plain functions. The public setter would refuse to put True back."""
-    before = getattr(model, "_jit_compile", None)
-    object.__setattr__(model, "_jit_compile", False)
-    try:
-        yield
-    finally:
-        object.__setattr__(model, "_jit_compile", before)
+    with making_functions:
+        before = getattr(model, "_jit_compile", None)
+        object.__setattr__(model, "_jit_compile", False)
+        try:
+            yield
+        finally:
+            object.__setattr__(model, "_jit_compile", before)
 
 
 def layer_names(model: Any) -> set[str]:
     return {layer.name for layer in model._flatten_layers()}
 
 
+def keras_2_layers_in(model: Any) -> list[Any]:
+    """Those that a Keras 3 model holds, and does not know of."""
+    found: list[Any] = []
+    pending = [each for layer in model._flatten_layers() for each in vars(layer).values()]
+    seen: set[int] = set()
+    for each in pending:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, dict | list | tuple):
+            pending += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, keras_adapters.layer_types()) and keras_adapters.is_of_keras_2(each):
+            found.append(each)
+    return found
+
+
+def symbolic_inputs(model: Any) -> Any:
+    """Those of a functional or sequential model, nested as it takes them, or else None."""
+    inputs = getattr(model, "inputs", None)
+    if not inputs:
+        return None
+    # `input` has the structure, which may be a dict. A Sequential may lack it.
+    try:
+        return model.input
+    except (AttributeError, ValueError):
+        return inputs[0] if len(inputs) == 1 else inputs
+
+
+def declared_inputs(model: Any) -> Any:
+    """As `symbolic_inputs`, with a spec for each."""
+    inputs, spec_of = symbolic_inputs(model), keras_adapters.adapter_for(model).spec_of
+    return None if inputs is None else tf.nest.map_structure(spec_of, inputs)
+
+
 def layers_being_called() -> list[Any]:
     """Outermost first."""
     layers: dict[int, Any] = {}
     frame: FrameType | None = sys._getframe(1)
+    kinds = keras_adapters.layer_types()
     while frame is not None:
         if frame.f_code.co_name == "__call__":
             layer = frame.f_locals.get("self")
-            if isinstance(layer, keras.layers.Layer):
+            if isinstance(layer, kinds):
                 layers.setdefault(id(layer), layer)
         frame = frame.f_back
     return list(reversed(layers.values()))
@@ -71,7 +109,7 @@ def _content(cell: Any) -> Any:
 
 
 def is_trainer_file(filename: str) -> bool:
-    return filename.replace("\\", "/").endswith("keras/src/backend/tensorflow/trainer.py")
+    return filename.replace("\\", "/").endswith(_TRAINER_FILES)
 
 
 def feeds_steps(filename: str, function: str) -> bool:
@@ -102,7 +140,7 @@ def running_loops() -> list[Loop]:
 
 
 def _loop(method: str, names: Mapping[str, Any]) -> Loop:
-    batches = getattr(names.get("epoch_iterator"), "num_batches", None)
+    batches = keras_adapters.adapter_for(names.get("self")).batches(names)
     return Loop(
         method,
         names.get("self"),

@@ -37,6 +37,11 @@ REPEAT_FUNCTION = "repeat_with_axis"
 RESTORED_FUNCTION = "restored_function_body"
 
 
+def is_before(major: int, minor: int) -> bool:
+    """Whether TensorFlow is older than this release."""
+    return tuple(map(int, tf.__version__.split(".")[:2])) < (major, minor)
+
+
 # Protocol buffers and registries
 
 

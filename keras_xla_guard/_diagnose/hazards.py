@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 import tensorflow as tf
 
+from keras_xla_guard._compat.tf_internals import is_before
 from keras_xla_guard._graph.ir import Node
 
 # What XLA does rightly with the states that a loop saves, and with a TensorArray of fixed size.
@@ -19,6 +21,8 @@ ARRAY_OPS = frozenset(
 )
 # Pooling gradients that XLA refuses under op determinism, or runs in no fixed order on a GPU.
 NONDETERMINISTIC_POOLING = frozenset({"MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"})
+# The rewrite of a pooling gradient has a few ops for each position in the window.
+LARGEST_REWRITTEN_WINDOW = 64
 # Results with a free sign or order, which differ between libraries; kernels that skip a check
 # for a singular matrix or a bad index; state that XLA cannot share with a plain kernel; and rare
 # ops that differ on ties, small values or infinity.
@@ -26,12 +30,15 @@ _UNSAFE = re.compile(
     r"""(Svd|SelfAdjointEigV2|Qr|MatrixInverse|MatrixSolve|TridiagonalSolve|ApproxTopK
     |NonMaxSuppressionV4|SparseToDense|Bincount|DenseBincount|UnravelIndex|Empty|DeviceIndex
     |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2
-    |(Log)?MatrixDeterminant|MaxPool(3D)?GradGrad(V2)?|Ndtri|LinSpace|DataFormatDimMap)$""",
+    |(Log)?MatrixDeterminant|MaxPool(3D)?GradGrad(V2)?|Ndtri|LinSpace|DataFormatDimMap
+    |CumulativeLogsumexp|ResourceApply(AdaMax|(Centered)?RMSProp|Ftrl(V2)?|PowerSign|ProximalAdagrad)
+    )$""",
     re.VERBOSE,
 )
 # On complex numbers, XLA takes another side of a branch cut, or loses small and large values.
 _UNSAFE_IF_COMPLEX = frozenset(
-    """Acos Acosh Asin Asinh Atan Atanh ClipByValue Expm1 Log1p Pow Sigmoid Sinh Xlog1py""".split()
+    """Acos Acosh Asin Asinh Atan Atanh ClipByValue Expm1 Log Log1p Pow Rsqrt RsqrtGrad Sigmoid
+    SigmoidGrad Sinh Sqrt SqrtGrad Xlog1py Xlogy""".split()
 )
 _SCATTERS = re.compile("Segment|Scatter|Bincount|SparseToDense")
 
@@ -47,6 +54,14 @@ def is_unsafe(node: Node) -> bool:
     if node.op == "Cast":
         result = node.dtypes[0]
         return node.inputs[0].dtype.is_complex and (result.is_integer or result.is_bool)
+    if node.op == "ResourceScatterDiv":
+        return node.inputs[-1].dtype.is_complex
+    if node.op == "AdjustSaturation":
+        # A hue that is a rounding short of a full turn gets another colour.
+        return is_before(2, 22)
+    if node.op == "MaxPool3D":
+        # Its gradient then runs outside XLA, where oneDNN routes ties by this op's own record.
+        return math.prod(node.attrs["ksize"].list.i) > LARGEST_REWRITTEN_WINDOW
     if node.op == "LRNGrad":
         return node.dtypes[0] == tf.float16
     if node.op == "EuclideanNorm":

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import keras_adapters, tf_internals
 from keras_xla_guard._trace.strategies import strategies_of
 
 
 def unsupported_situation(model: Any = None, traced: Any = None) -> str:
     """Why the guard does not apply to a model or a traced graph, or else ""."""
-    if model is not None and keras.backend.backend() != "tensorflow":
-        return f"Keras runs on {keras.backend.backend()}, and the guard is for TensorFlow."
+    backend = "tensorflow" if model is None else keras_adapters.adapter_for(model).backend()
+    if backend != "tensorflow":
+        return f"Keras runs on {backend}, and the guard is for TensorFlow."
     if tf_internals.MISSING:
         return (
             f"TensorFlow {tf.__version__} has moved something that the guard needs "

@@ -40,8 +40,8 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     ```
 
     Args:
-        target: A Keras model, a function, a `tf.function` or a loaded SavedModel. Without one,
-            `guard` returns a decorator.
+        target: A Keras model or its `generate`, a function, a `tf.function` or a loaded
+            SavedModel. Without one, `guard` returns a decorator.
         **options: See docs/api.md. A function also takes `tf.function`'s `input_signature`,
             `reduce_retracing` and `autograph`.
 
@@ -53,12 +53,15 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     if target is _NOT_GIVEN:
         return functools.partial(guard, **options, **tracing)
     if models.is_model(target):
-        if tracing:
-            raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
+        functions.refuse_tracing_arguments(tracing)
         models.guard_model(target, parsed)
-        return target
-    functions.check_is_function(target, "guard")
-    return functions.guard_function(target, parsed, tracing)
+    elif (model := models.generating_model(target)) is not None:
+        functions.refuse_tracing_arguments(tracing)
+        models.guard_model(model, parsed, [models.GENERATE])
+    else:
+        functions.check_is_function(target, "guard")
+        return functions.guard_function(target, parsed, tracing)
+    return target
 
 
 def unguard(target: Target) -> Target:
@@ -68,6 +71,8 @@ def unguard(target: Target) -> Target:
         guarded.reset(dataclasses.replace(guarded.options, mode="off"))
     elif models.is_model(target):
         models.unguard_model(target)
+    elif (model := models.generating_model(target)) is not None:
+        models.unguard_model(model, [models.GENERATE])
     elif not callable(target):
         raise TypeError(f"`unguard` takes a Keras model or a function. Received: {target!r}")
     return target
@@ -78,6 +83,7 @@ def report(target: Any) -> Report:
     if isinstance(target, XlaGuard):
         return Report(target.reports())
     state = functions.guard_of(target) or models.guard_of(target)
+    state = state or models.guard_of(models.generating_model(target))
     if state is None:
         raise ValueError(
             "`report` takes a guarded model, a guarded function or an XlaGuard callback, and this "

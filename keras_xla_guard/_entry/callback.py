@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import keras
-
+from keras_xla_guard._compat.keras_adapters import Callback
 from keras_xla_guard._entry import models
 from keras_xla_guard._options import GuardOptions, listing_options, parse_options
 from keras_xla_guard._report.functions import FunctionReport
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class XlaGuard(keras.callbacks.Callback):
+class XlaGuard(Callback):
     """Guards the model that it is passed to, for this call and for later ones.
 
     ```python

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._compat import keras_adapters
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import functions, models
-from keras_xla_guard._explain import steps
+from keras_xla_guard._explain import batches, steps
 from keras_xla_guard._explain.devices import parse_device
 from keras_xla_guard._explain.dry_run import dry_run, without_a_plan
 from keras_xla_guard._options import FunctionOptions, Options, listing_options, parse_options
@@ -43,8 +44,8 @@ def explain(
 
     Args:
         target: A Keras model, a function, a `tf.function` or a function of a loaded SavedModel.
-        *example_inputs: For a model, one batch: `x`, or `x, y`, or `x, y, sample_weight`. For a
-            function, its arguments.
+        *example_inputs: For a model, one batch: `x`, or `x, y`, or `x, y, sample_weight`. Or a
+            dataset, whose first batch is read. For a function, its arguments.
         device: `"CPU"` or `"GPU"`. This machine need not have it.
         step: `"train"`, `"test"` or `"predict"`, where the inputs do not say which is meant.
         **options: As for `guard`. Those of a guarded target are the defaults. The plan is
@@ -52,12 +53,12 @@ def explain(
     """
     given = dict(options)
     tracing = functions.take_tracing_arguments(given)
-    parsed, device = _options_for(target, given), parse_device(device)
+    parsed = dataclasses.replace(options_for(target, given), mode="xla")
+    device = parse_device(device)
     if not tf.executing_eagerly():
         raise RuntimeError("`explain` cannot be called inside a `tf.function`.")
     if models.is_model(target):
-        if tracing:
-            raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
+        functions.refuse_tracing_arguments(tracing)
         return _explain_model(target, example_inputs, step, device, parsed)
     functions.check_is_function(target, "explain", ", x")
     if step is not None:
@@ -66,17 +67,18 @@ def explain(
     reason = unsupported_situation()
     if reason:
         return without_a_plan(described, Finding("not-applicable", detail=reason))
-    with _keeping_python_seeds(target):
+    with keeping_python_seeds(target):
         return dry_run(
             described, steps.trace_function(target, example_inputs, tracing), device, parsed
         )
 
 
-def _options_for(target: Any, given: dict[str, Any]) -> Options:
+def options_for(target: Any, given: dict[str, Any]) -> Options:
+    """Those of a guarded target are the defaults."""
     parsed = parse_options(given)
     state = functions.guard_of(target) or models.guard_of(target)
     changes = {name: getattr(parsed, name) for name in given}
-    return dataclasses.replace(state.options if state else parsed, **{**changes, "mode": "xla"})
+    return dataclasses.replace(state.options if state else parsed, **changes)
 
 
 def _explain_model(
@@ -87,11 +89,15 @@ def _explain_model(
             "`explain` needs one example batch for a model: `explain(model, x)` for prediction, "
             f"or `explain(model, x, y)` for training. Received {len(examples)} inputs."
         )
+    with keeping_python_seeds(model):
+        batch = batches.one_batch(model, examples)
+    is_compiled = keras_adapters.adapter_for(model).is_compiled(model)
     if step is None:
-        step = "predict" if len(examples) == 1 else "train"
+        # A dataset or a preprocessor may bring the labels.
+        step = "train" if len(examples) > 1 or (len(batch) > 1 and is_compiled) else "predict"
     if step not in models.STEPS:
         raise ValueError(f'`step` must be "train", "test" or "predict". Received: step={step!r}')
-    if step != "predict" and not model.compiled:
+    if step != "predict" and not is_compiled:
         raise ValueError(
             f"The model is not compiled, so it has no {step} step. Call `model.compile(...)` "
             "first, or pass `x` alone to explain prediction. Several inputs go in one list: "
@@ -100,13 +106,13 @@ def _explain_model(
     reason = unsupported_situation(model)
     if reason:
         return without_a_plan(models.step_of(model, step), Finding("not-applicable", detail=reason))
-    with _keeping_python_seeds(model):
-        traced = steps.trace_model(model, step, examples)
+    with keeping_python_seeds(model):
+        traced = steps.trace_model(model, step, batch)
         return dry_run(models.step_of(model, step), traced, device, options)
 
 
 @contextlib.contextmanager
-def _keeping_python_seeds(target: Any) -> Iterator[None]:
+def keeping_python_seeds(target: Any) -> Iterator[None]:
     """Tracing runs the user's Python code, which may draw numbers."""
     # What building draws stays drawn, or the next model would start from the same weights.
     was_built = getattr(target, "built", True)

@@ -34,6 +34,11 @@ def take_tracing_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
+def refuse_tracing_arguments(tracing: dict[str, Any]) -> None:
+    if tracing:
+        raise TypeError(f"`{next(iter(tracing))}` is an option for functions, not for models.")
+
+
 def check_is_function(target: Any, entry: str, other_arguments: str = "") -> None:
     """`entry` and `other_arguments` word the call that the error suggests."""
     if hasattr(target, "signatures") and not callable(target):

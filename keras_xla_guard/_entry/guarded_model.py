@@ -10,7 +10,9 @@ import dataclasses
 from typing import Any
 
 import keras
+import tensorflow as tf
 
+from keras_xla_guard._compat import keras_adapters, keras_internals
 from keras_xla_guard._entry import models
 from keras_xla_guard._options import Options, parse_options
 
@@ -20,11 +22,21 @@ def _take_options(kwargs: dict[str, Any]) -> Options:
     return parse_options({name: kwargs.pop(name) for name in names if name in kwargs})
 
 
+def _refuse_keras_2_weights(model: Any) -> None:
+    for layer in keras_internals.keras_2_layers_in(model):
+        if layer.trainable_weights:
+            raise TypeError(
+                f"{type(model).__name__} is a Keras 3 model, which would never train its Keras 2 "
+                f"layer {layer.name!r}. Subclass `tf_keras.Model` in place of `XlaGuardedModel`, "
+                "and call `keras_xla_guard.guard(model)`."
+            )
+
+
 class _Guarded:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = _take_options(kwargs)
         super().__init__(*args, **kwargs)
-        models.guard_model(self, options)
+        models.guard_model(self, options).check_before_training = _refuse_keras_2_weights
 
 
 class _StandIn(type):
@@ -38,7 +50,8 @@ class _StandIn(type):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         options = _take_options(kwargs)
-        model = keras.Model(*args, **kwargs)
+        inputs = tf.nest.flatten(args[:1] or kwargs.get("inputs")) or [None]
+        model = keras_adapters.adapter_for(inputs[0]).api.Model(*args, **kwargs)
         models.guard_model(model, options)
         return model
 

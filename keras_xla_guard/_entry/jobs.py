@@ -10,10 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from keras_xla_guard._choose.budget import Outlook
-from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._compat import keras_adapters, keras_internals
 
 _STOP_NAMES = frozenset({"stop_training", "stop_evaluating", "stop_predicting"})
 _serials = itertools.count(1)
@@ -37,21 +35,25 @@ def outlook() -> Outlook:
         ]
     )
     steps = max(inner.batches * epochs - inner.batches_done, 0)
-    per_call = getattr(inner.model, "steps_per_execution", 1) or 1
+    per_call = keras_adapters.adapter_for(inner.model).steps_per_execution(inner.model)
     return Outlook(
         job, steps / per_call, is_exact=not any(map(_may_stop, outer.callbacks.callbacks))
     )
 
 
+def _early_stopping_types() -> tuple[type, ...]:
+    return tuple(each.api.callbacks.EarlyStopping for each in keras_adapters.in_use())
+
+
 def _epochs_it_allows(callback: Any, planned: int) -> int:
     """How many more epochs are sure to run, the present one included."""
-    if type(callback) is keras.callbacks.EarlyStopping:
+    if type(callback) in _early_stopping_types():
         return max(callback.patience - getattr(callback, "wait", 0), 1)
     return 0 if _may_stop(callback) else planned
 
 
 def _may_stop(callback: Any) -> bool:
-    if isinstance(callback, keras.callbacks.EarlyStopping):
+    if isinstance(callback, _early_stopping_types()):
         return True
     hooks = (each for each in vars(callback).values() if isinstance(each, types.FunctionType))
     kind: type = type(callback)
@@ -80,7 +82,7 @@ def _code_may_stop(code: types.CodeType) -> bool:
     return raises or not names.isdisjoint(_STOP_NAMES)
 
 
-class _EndOfJob(keras.callbacks.Callback):
+class _EndOfJob(keras_adapters.Callback):
     def __init__(self, method: str, callbacks: Any, action: Callable[[], None]) -> None:
         super().__init__()
         self._callbacks, self._action = weakref.ref(callbacks), action

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import functions, jobs
 from keras_xla_guard._options import Options
@@ -15,6 +18,9 @@ from keras_xla_guard._run.guarded_function import GuardedFunction
 from keras_xla_guard._run.step import Step, Unguarded
 
 STEPS = ("train", "test", "predict")
+# keras-hub's models make one more function, in the same way.
+GENERATE = "generate"
+_EVERY_STEP = (*STEPS, GENERATE)
 
 
 class ModelGuard:
@@ -24,13 +30,15 @@ class ModelGuard:
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
         self.defects: set[Finding] = set()
+        # May refuse the model, once its training step is traced and so its layers are built.
+        self.check_before_training: Callable[[Any], None] | None = None
 
     def end_job(self) -> None:
         for guard in list(self.steps.values()):
             guard.end_job()
 
     def reports(self) -> tuple[FunctionReport, ...]:
-        each = [self.general, *(self.steps[step] for step in STEPS if step in self.steps)]
+        each = [self.general, *(self.steps[step] for step in _EVERY_STEP if step in self.steps)]
         return tuple(report for guard in each for report in guard.reports())
 
 
@@ -73,43 +81,70 @@ class _Maker:
         for each in found:
             if functions.guard_of(each) is None:
                 functions.attach(each, guard)
+                function_hooks.around_tracing(each, self._tracing)
         if not found:
             detail = "Keras made no tf.function for this step."
             self.state.general.note(Finding("not-applicable", detail=detail))
 
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        model, check = self._model(), self.state.check_before_training
+        is_late = keras_adapters.adapter_for(model).reads_jit_compile_late
+        with keras_internals.jit_compile_off(model) if is_late else contextlib.nullcontext():
+            yield
+        if check is not None and self._step == "train":
+            check(model)
+
 
 def is_model(target: Any) -> bool:
     """True also for a layer that mixes in Keras's trainer without being a `keras.Model`."""
-    return all(hasattr(type(target), f"make_{step}_function") for step in STEPS)
+    return all(map(functools.partial(_can_make, target), STEPS))
+
+
+def _can_make(model: Any, step: str) -> bool:
+    return hasattr(type(model), f"make_{step}_function")
+
+
+def generating_model(target: Any) -> Any:
+    """The model, if `target` is a `generate` method that makes its own step function, or None."""
+    model = getattr(target, "__self__", None)
+    is_generate = _can_make(model, GENERATE) and getattr(target, "__name__", "") == GENERATE
+    return model if is_generate and is_model(model) else None
+
+
+def _makers(model: Any) -> dict[str, _Maker]:
+    own = getattr(model, "__dict__", {})
+    found = {step: own.get(f"make_{step}_function") for step in _EVERY_STEP}
+    return {step: each for step, each in found.items() if isinstance(each, _Maker)}
 
 
 def guard_of(model: Any) -> ModelGuard | None:
-    maker = getattr(model, "__dict__", {}).get("make_train_function")
-    return maker.state if isinstance(maker, _Maker) else None
+    return next((maker.state for maker in _makers(model).values()), None)
 
 
-def guard_model(model: Any, options: Options) -> ModelGuard:
-    state = guard_of(model)
-    if state is None:
-        state = ModelGuard(options)
-        for step in STEPS:
+def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_STEP) -> ModelGuard:
+    state = guard_of(model) or ModelGuard(options)
+    for step in set(steps).difference(_makers(model)):
+        if _can_make(model, step):
             # Past Keras's own `__setattr__`, which would track the value.
             object.__setattr__(model, f"make_{step}_function", _Maker(model, step, state))
-        _forget_functions(model)
-    elif state.options != options:
+            setattr(model, f"{step}_function", None)
+    if state.options != options:
         state.options = state.general.options = options
         for guard in state.steps.values():
             guard.reset(options)
+    if _generates_in_python(model) and not options.is_off:
+        state.general.note(Finding("generate-not-covered"))
     return state
 
 
-def unguard_model(model: Any) -> None:
-    if guard_of(model) is not None:
-        for step in STEPS:
-            del vars(model)[f"make_{step}_function"]
-        _forget_functions(model)
+def _generates_in_python(model: Any) -> bool:
+    """Every Hugging Face model has the method, and says whether it works."""
+    has_method = callable(getattr(type(model), GENERATE, None)) and not _can_make(model, GENERATE)
+    return has_method and hasattr(model, "can_generate") and model.can_generate()
 
 
-def _forget_functions(model: Any) -> None:
-    for step in STEPS:
+def unguard_model(model: Any, steps: Collection[str] = _EVERY_STEP) -> None:
+    for step in set(steps).intersection(_makers(model)):
+        del vars(model)[f"make_{step}_function"]
         setattr(model, f"{step}_function", None)

@@ -21,6 +21,7 @@ from keras_xla_guard._explain.steps import TracedStep
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
+from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report
 from keras_xla_guard._run import reports
 from keras_xla_guard._run.state import SessionState
@@ -32,26 +33,52 @@ from keras_xla_guard._trial.verify import Decision, Depth, Request, Verdict, ver
 Examples = dict[Region, list[tf.Tensor]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Examination:
+    executable: Executable
+    verdict: Verdict
+    report: FunctionReport
+    # The inputs of each region, real or made up.
+    examples: Examples
+
+
 def dry_run(step: Step, traced: TracedStep, device: str | None, options: Options) -> Report:
-    reason = unsupported_situation(traced=traced.concrete.graph)
-    if reason:
-        return without_a_plan(step, Finding("not-applicable", detail=reason))
-    try:
-        with tf_internals.unobserved():
-            return _report(step, traced, device, options)
-    except TooLargeError as error:
-        return without_a_plan(step, Finding("too-large", detail=str(error)))
-    except Exception as error:
-        return without_a_plan(step, fault_finding(error))
+    found = examine(step, traced, device, options)
+    if isinstance(found, Finding):
+        return without_a_plan(step, found)
+    executable = found.executable
+    regions = [(region, found.examples.get(region)) for region in executable.regions_in_order()]
+    deterministic = executable.prepared.target.deterministic
+    writer = functools.partial(write_ir, step.name, deterministic, regions)
+    return Report((dataclasses.replace(found.report, is_dry_run=True),), writer)
 
 
 def without_a_plan(step: Step, finding: Finding) -> Report:
-    writer = functools.partial(write_ir, step.name, False, [])
-    return Report((dataclasses.replace(step.blank_report(), findings=(finding,)),), writer)
+    report = dataclasses.replace(step.blank_report(), findings=(finding,), is_dry_run=True)
+    return Report((report,), functools.partial(write_ir, step.name, False, []))
 
 
-def _report(step: Step, traced: TracedStep, device: str | None, options: Options) -> Report:
-    start, trace = time.perf_counter(), Trace(TracedFunction.of(traced.concrete))
+def examine(
+    step: Step, traced: TracedStep, device: str | None, options: Options, for_export: bool = False
+) -> Examination | Finding:
+    """Plans and verifies the step, or says why it has no plan."""
+    reason = unsupported_situation(traced=traced.concrete.graph)
+    if reason:
+        return Finding("not-applicable", detail=reason)
+    try:
+        with tf_internals.unobserved():
+            return _examination(step, traced, device, options, for_export)
+    except TooLargeError as error:
+        return Finding("too-large", detail=str(error))
+    except Exception as error:
+        return fault_finding(error)
+
+
+def _examination(
+    step: Step, traced: TracedStep, device: str | None, options: Options, for_export: bool
+) -> Examination:
+    start = time.perf_counter()
+    trace = Trace(TracedFunction.of(traced.concrete), keeps_samplers=for_export)
     target, states_device = target_for(device, traced.inputs)
     states = trace.stream_states(states_device)
     planning = trace.plan_for(target, options)
@@ -65,8 +92,9 @@ def _report(step: Step, traced: TracedStep, device: str | None, options: Options
         step.unguarded is Unguarded.XLA,
         chances=1,
     )
-    executable = compile_step(planning.prepared, planning.policy)
-    executable, verdict, examples = _examine(executable, states.after(traced.inputs), request)
+    policy = dataclasses.replace(planning.policy, can_repeat_the_step=not for_export)
+    executable = compile_step(planning.prepared, policy)
+    executable, verdict, examples = _verify(executable, states.after(traced.inputs), request)
     findings = [
         *verdict.findings,
         *reports.unmatched_outside(options, step, planning.matched_outside),
@@ -78,12 +106,11 @@ def _report(step: Step, traced: TracedStep, device: str | None, options: Options
     state = SessionState(executable, verdict.history, None, tuple(findings), (), seconds)
     report = reports.report_of(step.blank_report(), state, options)
     is_verified = report.verified and verdict.decision is Decision.APPROVED
-    regions = [(region, examples.get(region)) for region in executable.regions_in_order()]
-    writer = functools.partial(write_ir, step.name, target.deterministic, regions)
-    return Report((dataclasses.replace(report, verified=is_verified),), writer)
+    report = dataclasses.replace(report, verified=is_verified)
+    return Examination(executable, verdict, report, examples)
 
 
-def _examine(
+def _verify(
     executable: Executable, inputs: list[tf.Tensor], request: Request
 ) -> tuple[Executable, Verdict, Examples]:
     """Regions that the example does not reach, as behind a callback, are lowered on zeros."""

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat import dry_calls, function_hooks
@@ -22,9 +20,8 @@ class TracedStep:
 
 
 def trace_model(model: Any, step: str, examples: tuple[Any, ...]) -> TracedStep:
-    batch = tf.nest.map_structure(
-        _as_keras_feeds_it, examples[0] if len(examples) == 1 else examples
-    )
+    """`examples` are the parts of one batch, as tensors."""
+    batch = examples[0] if len(examples) == 1 else examples
     if step != "predict":
         dry_calls.build_as_keras_does(model, batch)
 
@@ -36,30 +33,16 @@ def trace_model(model: Any, step: str, examples: tuple[Any, ...]) -> TracedStep:
 
     # A bare tuple would be read as (x, y).
     is_ambiguous = len(examples) == 1 and isinstance(batch, tuple | list)
-    return _trace(tf.function(run_step), ((batch,) if is_ambiguous else batch,))
-
-
-def _as_keras_feeds_it(value: Any) -> Any:
-    if value is None:
-        return None
-    if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
-        return value
-    if not hasattr(value, "__array__") and not np.isscalar(value):
-        raise TypeError(
-            "`explain` takes one batch as arrays or tensors, and never reads from a dataset. For "
-            f"a dataset, write `explain(model, *next(iter(dataset)))`. Received: {value!r:.200}"
-        )
-    tensor = tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
-    return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
+    return trace_call(tf.function(run_step), ((batch,) if is_ambiguous else batch,))
 
 
 def trace_function(function: Any, examples: tuple[Any, ...], tracing: dict[str, Any]) -> TracedStep:
     """`tracing` holds arguments of `tf.function`."""
     if function_hooks.has_python_source(function):
         tracing = {**function_hooks.function_arguments(function), **tracing}
-        return _trace(tf.function(function.python_function, **tracing), examples)
+        return trace_call(tf.function(function.python_function, **tracing), examples)
     if not isinstance(function, tf.types.experimental.Callable):
-        return _trace(tf.function(function, **tracing), examples)
+        return trace_call(tf.function(function, **tracing), examples)
     positional, named = getattr(function, "structured_input_signature", None) or ((), {})
 
     def call(*arguments: Any) -> Any:
@@ -72,10 +55,10 @@ def trace_function(function: Any, examples: tuple[Any, ...], tracing: dict[str, 
             return function(**{next(iter(named)): arguments[0]})
         raise TypeError(f"This signature takes one dict with the keys {sorted(named)}.")
 
-    return _trace(tf.function(call, **{"autograph": False, **tracing}), examples)
+    return trace_call(tf.function(call, **{"autograph": False, **tracing}), examples)
 
 
-def _trace(function: Any, arguments: tuple[Any, ...]) -> TracedStep:
+def trace_call(function: Any, arguments: tuple[Any, ...]) -> TracedStep:
     function_hooks.around_tracing(function, noting_layers)
     concrete = function.get_concrete_function(*arguments)
     return TracedStep(concrete, dry_calls.flat_inputs(function, concrete, arguments))

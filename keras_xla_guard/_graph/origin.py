@@ -8,16 +8,20 @@ import itertools
 import linecache
 import os
 import re
-import sysconfig
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._graph.user_code import is_users, line_that_made
 from keras_xla_guard._report.findings import Source
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
+_CONTAINERS = ("Functional", "Model", "Sequential")
+_made_at: weakref.WeakKeyDictionary[Any, Source | None] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,8 @@ class LayerRef:
 
     name: str
     identity: int
+    # Gives the layer, or None if it is gone or comes from a SavedModel.
+    get: Callable[[], Any] = dataclasses.field(default=lambda: None, compare=False)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -53,14 +59,27 @@ class Origin:
 
     def source(self) -> Source | None:
         frames = _after_the_command(_frames(self.forward or self.op))
-        outside = [frame for frame in frames if not frame.filename.startswith(_framework_dirs())]
-        own = [frame for frame in outside if not frame.filename.startswith(_installed_dirs())]
+        own = [frame for frame in frames if is_users(frame.filename)]
+        called = itertools.takewhile(lambda frame: not is_users(frame.filename), reversed(frames))
+        # Two or more `call`s follow the user's line if a model has called the layer for the user.
+        if sum(frame.name == "call" for frame in called) > 1 and (made := self._made_at(own)):
+            return made
+        if own:
+            return _source_of(own[-1])
+        outer = self.caller.source() if self.caller else None
         # A layer from another package is worth pointing at; the launcher of a script is not.
-        called_by_keras = outside[-1:] if outside and outside[-1].name == "call" else []
-        for frame in called_by_keras or own[-1:]:
-            text = linecache.getline(frame.filename, frame.lineno).strip()
-            return Source(frame.filename, frame.lineno, frame.name, text)
-        return self.caller.source() if self.caller else None
+        others = [frame for frame in frames if not frame.filename.startswith(_framework_dirs())]
+        return outer or next((_source_of(f) for f in others[-1:] if f.name == "call"), None)
+
+    def _made_at(self, stack: list[Any]) -> Source | None:
+        """For the innermost layer that a functional or sequential model has called."""
+        layers = [each.get() for each in self.layers]
+        held = [b for a, b in itertools.pairwise(layers) if type(a).__name__ in _CONTAINERS]
+        if not held or held[-1] is None or type(held[-1]).__name__ in _CONTAINERS:
+            return None
+        if held[-1] not in _made_at:
+            _made_at[held[-1]] = line_that_made(held[-1], stack)
+        return _made_at[held[-1]]
 
     def made_by(self, function: str) -> bool:
         return any(frame.name == function for frame in _frames(self.op))
@@ -97,6 +116,6 @@ def _framework_dirs() -> tuple[str, ...]:
     return tuple(re.sub(r"[\\/]api$", "", folder) + os.sep for folder in folders)
 
 
-@functools.cache
-def _installed_dirs() -> tuple[str, ...]:
-    return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+def _source_of(frame: Any) -> Source:
+    text = linecache.getline(frame.filename, frame.lineno).strip()
+    return Source(frame.filename, frame.lineno, frame.name, text)

@@ -33,6 +33,8 @@ class Policy:
     infinities: frozenset[tuple[Node, int]] = frozenset()
     # Under op determinism, XLA runs a GPU's float scatters one update at a time.
     avoids_serial_scatters: bool = False
+    # Whether the caller can run the whole step again, plain, when a check has failed.
+    can_repeat_the_step: bool = True
     # The finding and the op type of each failure that has moved an op outside.
     blamed: tuple[tuple[str, str], ...] = ()
 

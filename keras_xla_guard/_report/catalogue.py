@@ -325,6 +325,13 @@ KINDS = {
         "folder that you may write to.",
         is_warning=True,
     ),
+    "generate-not-covered": Kind(
+        "note",
+        "`generate` is not covered; `generate = keras_xla_guard.guard(model.generate)` does that",
+        "This model's `generate` is a Python loop, and no step that Keras makes.",
+        "Left `generate` as it is. `fit`, `evaluate` and `predict` are guarded.",
+        "Call `generate = keras_xla_guard.guard(model.generate)`, and then `generate(...)`.",
+    ),
     "too-short": Kind(
         "note",
         "The job is too short to pay back a compilation",

@@ -15,6 +15,7 @@ class StepKind(enum.Enum):
     TRAIN = "train"
     TEST = "test"
     PREDICT = "predict"
+    GENERATE = "generate"
     # What concerns all the steps of a model.
     MODEL = "model"
     FUNCTION = "function"
@@ -64,6 +65,8 @@ class FunctionReport:
     timings: tuple[Timing, ...] = ()
     # Whether it is a function of the user's, whatever its name, and not one of a Keras model.
     is_users_function: bool = False
+    # Whether it tells what would happen, since no step has run.
+    is_dry_run: bool = False
 
     @property
     def regions(self) -> int:

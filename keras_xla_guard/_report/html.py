@@ -37,7 +37,8 @@ def page(functions: Sequence[FunctionReport]) -> str:
 def _section(function: FunctionReport) -> str:
     layers, verdicts = html_layers.layers(function), _timings(function.timings)
     if function.findings:
-        verdicts += [tag("h3", "Findings"), *map(_finding, text.grouped(function.findings))]
+        groups = text.grouped(function.findings)
+        verdicts += [tag("h3", "Findings"), *(_finding(function, alike) for alike in groups)]
     # A screenful of layers must not push the findings out of sight.
     is_long = len(function.layers) > html_layers.MOST_IN_ONE_ROW
     rest = verdicts + layers if is_long else layers + verdicts
@@ -99,9 +100,10 @@ def _stage(stage: Stage, number: int, device: str) -> str:
     )
 
 
-def _finding(alike: Sequence[Finding]) -> str:
+def _finding(function: FunctionReport, alike: Sequence[Finding]) -> str:
     first, kind = alike[0], alike[0].kind
-    title = tag("b", f"{first.op} {kind.title}".strip())
+    title = tag("b", f"{first.op} {text.title_of(function, first)}".strip())
+    heading, action = text.action_of(function, first)
     places = _places(alike)
     rest = places[_MOST_PLACES:]
     return tag(
@@ -110,7 +112,7 @@ def _finding(alike: Sequence[Finding]) -> str:
         tag("p", first.what_happened),
         *places[:_MOST_PLACES],
         folded(text.count_of(len(rest), "other place"), rest),
-        tag("p", tag("b", "What the guard did: "), kind.action, kind="faint"),
+        tag("p", tag("b", f"{heading}: "), action, kind="faint"),
         tag("p", tag("b", "What you can do: "), kind.advice, kind="faint"),
         kind=f"finding {_COLOURS.get(kind.outcome, 'note')}",
     )

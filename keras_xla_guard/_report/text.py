@@ -6,6 +6,7 @@ import os
 import textwrap
 from collections.abc import Sequence
 
+from keras_xla_guard._report import dry_run_wording
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 
@@ -14,6 +15,7 @@ _STEP_NAMES = {
     "train": "the training step",
     "test": "the evaluation step",
     "predict": "the prediction step",
+    "generate": "the generation step",
     "model": "the model",
 }
 _OPS_THAT_READ_AS_WORDS = {
@@ -39,15 +41,35 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def is_only_a_remark(function: FunctionReport) -> bool:
+    """Whether it concerns a whole model, and says nothing of how the steps run."""
+    is_general = function.name == "model" and not function.is_users_function
+    return is_general and all(each.kind.outcome == "note" for each in function.findings)
+
+
+def title_of(function: FunctionReport, finding: Finding) -> str:
+    return dry_run_wording.title(finding.kind.title) if function.is_dry_run else finding.kind.title
+
+
+def action_of(function: FunctionReport, finding: Finding) -> tuple[str, str]:
+    """A heading, and what stands under it."""
+    if function.is_dry_run:
+        return "What the guard would do", dry_run_wording.action(finding.id)
+    return "What the guard did", finding.kind.action
+
+
 def headline(function: FunctionReport) -> str:
     step, total = step_name(function), function.ops_in_xla + function.ops_outside
+    runs = "would run" if function.is_dry_run else "runs"
+    if is_only_a_remark(function):
+        return f"about {step}:"
     if not function.regions:
-        return f"{step} runs without XLA."
+        return f"{step} {runs} without XLA."
     share = f"{function.ops_in_xla:,} of {count_of(total, 'op')}"
     if not function.ops_outside:
         share = f"all {total:,} ops" if total > 1 else "its one op"
     checked = " Results match the plain graph." if function.verified else ""
-    return f"{step} runs {share} in XLA, as {count_of(function.regions, 'region')}.{checked}"
+    return f"{step} {runs} {share} in XLA, as {count_of(function.regions, 'region')}.{checked}"
 
 
 def summary(function: FunctionReport, findings: Sequence[Finding]) -> str:
@@ -100,7 +122,8 @@ def function_in_full(function: FunctionReport) -> str:
 def in_full(function: FunctionReport, findings: Sequence[Finding]) -> str:
     """`findings` differ only in their place."""
     first, kind = findings[0], findings[0].kind
-    title = f"{_op_name(first.op)} {kind.title}" if first.op else kind.title
+    title = f"{_op_name(first.op)} {title_of(function, first)}".lstrip()
+    heading, action = action_of(function, first)
     lines = [f"{title}, in {step_name(function)}. [{first.id}]", ""]
     lines += ["What happened", _paragraph(first.what_happened)]
     places = [line for finding in findings[:_MOST_PLACES] for line in where(finding)]
@@ -108,7 +131,7 @@ def in_full(function: FunctionReport, findings: Sequence[Finding]) -> str:
         places.append(f"  and {count_of(len(findings) - _MOST_PLACES, 'other place')}")
     if places:
         lines += ["Where", *places]
-    lines += ["What the guard did", _paragraph(kind.action)]
+    lines += [heading, _paragraph(action)]
     lines += ["What you can do", _paragraph(kind.advice)]
     return "\n".join(lines)
 

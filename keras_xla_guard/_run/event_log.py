@@ -17,6 +17,9 @@ _LOCAL = frozenset(
     out-of-memory shape-limit cache-unusable""".split()
 )
 
+# Nearly every model has these, and they need no attention. The report keeps them.
+_ROUTINE = frozenset({"random-rewritten", "loop-bounded"})
+
 
 class EventLog:
     def __init__(self, function: FunctionReport, verbose: int) -> None:
@@ -48,7 +51,7 @@ class EventLog:
         if too_short and self._verbose and not self._has_announced:
             _emit(text.summary(report, too_short))
         others = [each for each in news if not each.kind.is_warning and each not in too_short]
-        in_brief = others if self._verbose == 1 else []
+        in_brief = [each for each in others if self._verbose == 1 and each.id not in _ROUTINE]
         if self._verbose and not self._has_summed_up and (report.stages or others):
             self._has_summed_up = True
             _emit(text.summary(report, in_brief))

@@ -49,9 +49,15 @@ class Planning:
 
 
 class Trace:
-    def __init__(self, function: TracedFunction, only_marked: bool = False) -> None:
-        """With `only_marked`, only the guarded functions that `function` calls may be compiled."""
+    def __init__(
+        self, function: TracedFunction, only_marked: bool = False, keeps_samplers: bool = False
+    ) -> None:
+        """With `only_marked`, only the guarded functions that `function` calls may be compiled.
+
+        With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA.
+        """
         self.function, self._only_marked = function, only_marked
+        self._keeps_samplers = keeps_samplers
         self.scan = scan(function.graph)
         if self.scan.size > MOST_OPS:
             raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
@@ -75,7 +81,7 @@ class Trace:
         with self._lock:
             if self._imported is None:
                 graph = self._read()
-                streams = make_stateless(graph)
+                streams = [] if self._keeps_samplers else make_stateless(graph)
                 for place, node in enumerate(graph.walk()):
                     node.id = place
                 self._imported = graph, streams

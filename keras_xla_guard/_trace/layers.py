@@ -47,7 +47,8 @@ def _note_scope(
 
 
 def _layers_on_stack() -> Layers:
-    return tuple(LayerRef(layer.name, id(layer)) for layer in keras_internals.layers_being_called())
+    layers = keras_internals.layers_being_called()
+    return tuple(LayerRef(layer.name, id(layer), weakref.ref(layer)) for layer in layers)
 
 
 def saved_layers(op: Any) -> Layers:

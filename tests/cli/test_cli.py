@@ -7,8 +7,9 @@ import sys
 import keras
 import pytest
 import tensorflow as tf
+from support import run_python
 
-from keras_xla_guard._cli import every_model
+from keras_xla_guard._cli import takeover
 from keras_xla_guard._cli.main import main
 
 pytestmark = pytest.mark.core
@@ -100,7 +101,7 @@ def test_run_says_when_it_had_nothing_to_guard(run, capsys):
 
 def test_run_covers_every_way_to_step_a_model():
     steps = {name for name in dir(keras.Model) if name.endswith("_on_batch")}
-    assert steps <= set(every_model._METHODS)
+    assert steps <= set(takeover._METHODS)
 
 
 def test_run_refuses_what_is_no_script(refusal):
@@ -210,3 +211,22 @@ def test_explain_refuses_bad_files(refusal):
     assert "holds no model" in refusal("explain", "only.weights.h5")
     assert "No such file" in refusal("explain", "missing.keras")
     assert "whole numbers" in refusal("explain", "cut.keras", "--shape", "None,3")
+
+
+def test_run_takes_over_the_scripts_own_xla_functions(tmp_path):
+    script = tmp_path / "loop.py"
+    script.write_text(
+        "import tensorflow as tf\n"
+        "weight = tf.Variable(1.0)\n"
+        "class Trainer:\n"
+        "    @tf.function(jit_compile=True)\n"
+        "    def step(self, text):\n"
+        "        return weight.assign_add(tf.sin(tf.strings.to_number(text)) * 0 + 1)\n"
+        "length = tf.function(lambda text: tf.strings.length(text) * 2, jit_compile=True)\n"
+        "for _ in range(3):\n"
+        "    Trainer().step(tf.constant('2'))\n"
+        "print('results', int(weight), int(length(tf.constant('abc'))))\n"
+    )
+    command = "from keras_xla_guard._cli.main import main; raise SystemExit(main())"
+    output = run_python(command, "run", script)
+    assert "results 4 6" in output and "loop.py:6" in output and "called no" not in output

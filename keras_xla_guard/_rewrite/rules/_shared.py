@@ -27,11 +27,6 @@ def computes_floats_on_a_cpu(site: Site) -> bool:
     return site.device_type == "CPU" and computes_floats(site)
 
 
-def is_before(major: int, minor: int) -> bool:
-    """Whether TensorFlow is older than this release."""
-    return tuple(map(int, tf.__version__.split(".")[:2])) < (major, minor)
-
-
 def dimensions(x: tf.Tensor) -> list[Any]:
     """The size of each axis: an `int` where the trace knows it, and a tensor otherwise."""
     require_rank(x)

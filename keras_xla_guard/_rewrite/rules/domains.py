@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_xla_guard._compat.tf_internals import is_before
 from keras_xla_guard._rewrite.registry import Op, Site, rule
-from keras_xla_guard._rewrite.rules._shared import computes_floats, computes_on_data, is_before
+from keras_xla_guard._rewrite.rules._shared import computes_floats, computes_on_data
 from keras_xla_guard._rewrite.templates import require
 
 # Beyond this, the series behind the special functions converge slowly or not at all.
@@ -57,7 +58,8 @@ def _multiplies_other_zeros(site: Site) -> bool:
         return False
     if node.dtypes[0] == tf.float64:
         return True
-    return "Backprop" in node.op and (is_before(2, 22) or not node.op.startswith("Conv2D"))
+    is_everyday = node.op.startswith("Conv2D") and set(node.attrs["strides"].list.i) == {1}
+    return "Backprop" in node.op and (is_before(2, 22) or not is_everyday)
 
 
 @rule(
@@ -79,12 +81,6 @@ def only_finite_inputs(op: Op, *inputs: tf.Tensor) -> list[tf.Tensor]:
         if not x.dtype.is_integer:
             require(_is_finite(x))
     return op.keep(*inputs)
-
-
-@rule("CumulativeLogsumexp", finding="", when=computes_floats)
-def only_below_infinity(op: Op, x: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
-    require(x < float("inf"))
-    return op.keep(x, axis)
 
 
 @rule("Erf", finding="", when=lambda s: s.node.dtypes[0] == tf.float64 and computes_floats(s))

@@ -11,13 +11,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._compat import xla_ops
+from keras_xla_guard._diagnose.hazards import LARGEST_REWRITTEN_WINDOW
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, rule
 from keras_xla_guard._rewrite.rules._plain import plain_result
 from keras_xla_guard._rewrite.rules._shared import computes_floats_on_a_cpu
 from keras_xla_guard._rewrite.templates import Declined, require
 
-# The rewrite has a few ops for each position in the window.
-_LARGEST_WINDOW = 64
 # TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
 _TIE = 1e-5
 
@@ -40,8 +39,8 @@ class Windows(NamedTuple):
 
     def offsets(self) -> list[list[int]]:
         """The positions in a window, in the order in which the plain kernel visits them."""
-        if math.prod(self.sizes) > _LARGEST_WINDOW:
-            raise Declined(f"its window has more than {_LARGEST_WINDOW} positions")
+        if math.prod(self.sizes) > LARGEST_REWRITTEN_WINDOW:
+            raise Declined(f"its window has more than {LARGEST_REWRITTEN_WINDOW} positions")
         return [list(offset) for offset in itertools.product(*map(range, self.sizes))]
 
 
@@ -127,6 +126,9 @@ def route_to_first_maximum(
     for place, (view, is_real) in enumerate(routes.views()):
         is_larger = is_real & ((view > largest) | (first < 0))
         first, largest = tf.where(is_larger, place, first), tf.where(is_larger, view, largest)
+    if op.device_type == "CPU" and x.dtype.is_floating:
+        # On some processors, the plain kernel gives such a window's gradient to none of them.
+        require(largest > -math.inf)
     first = xla_ops.barrier(first)
     return routes.send(lambda place: tf.equal(first, place))
 
@@ -134,7 +136,7 @@ def route_to_first_maximum(
 @rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
 def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
     """XLA starts from minus infinity, which is then its result for a masked window."""
-    if op.type == "MaxPool3D":
+    if op.type == "MaxPool3D" or x.dtype == tf.bfloat16:
         # What the plain kernel makes of NaN or minus infinity depends on whether it is oneDNN's.
         require(x > -math.inf)
     (pooled,), lowest = op.keep(x, *window), tf.constant(x.dtype.min, x.dtype)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from keras_xla_guard._compat.tf_internals import is_before
 from keras_xla_guard._rewrite.registry import Op, Site, rule
 from keras_xla_guard._rewrite.rules._opaque import PRODUCTS, is_made_by, opaque
 from keras_xla_guard._rewrite.rules._shared import (
     computes_floats,
     computes_floats_on_a_cpu,
-    is_before,
 )
 from keras_xla_guard._rewrite.rules.input_checks import in_range, takes_data
 from keras_xla_guard._rewrite.templates import require

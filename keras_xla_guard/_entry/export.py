@@ -1,0 +1,149 @@
+"""`export`."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import keras_adapters
+from keras_xla_guard._diagnose.obstacles import finding_at
+from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._entry import functions, models
+from keras_xla_guard._entry.explain import keeping_python_seeds, options_for
+from keras_xla_guard._explain.dry_run import examine
+from keras_xla_guard._explain.steps import TracedStep
+from keras_xla_guard._export import endpoint
+from keras_xla_guard._export import folder as folders
+from keras_xla_guard._export.assembly import standalone_call
+from keras_xla_guard._export.module import Variant, build_module
+from keras_xla_guard._graph.op_types import PYTHON_CALLS
+from keras_xla_guard._options import FunctionOptions, Options, listing_options
+from keras_xla_guard._report import text
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
+from keras_xla_guard._report.report import Report, StrictModeError
+from keras_xla_guard._run import reports
+from keras_xla_guard._run.event_log import EventLog
+from keras_xla_guard._run.step import Step
+from keras_xla_guard._trace.importer import import_graph
+from keras_xla_guard._trace.scan import scan
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@listing_options
+def export(
+    target: Any,
+    folder: str | os.PathLike[str],
+    /,
+    *example_inputs: Any,
+    batch_sizes: Iterable[int] = (),
+    **options: Unpack[FunctionOptions],
+) -> Report:
+    """Write a SavedModel that keeps the verified XLA regions, and needs no Python.
+
+    ```python
+    export(model, "served/1", x[:32], batch_sizes=[1, 8])
+    loaded = tf.saved_model.load("served/1")
+    loaded.serve(x[:8])
+    ```
+
+    Args:
+        target: A Keras model, whose prediction is exported, or a function.
+        folder: Where to write it. An earlier SavedModel there is replaced.
+        *example_inputs: One batch for a model, or a function's arguments. Inputs of these shapes
+            run in XLA, and those of other shapes run the plain form.
+        batch_sizes: Further batch sizes to verify and run in XLA.
+        **options: As for `guard`. Those of a guarded target are the defaults. No plan is timed,
+            so `mode="auto"` is `mode="xla"`.
+
+    Returns:
+        The report.
+    """
+    path, sizes = folders.checked(folder), _checked_sizes(batch_sizes)
+    tracing = functions.take_tracing_arguments(given := dict(options))
+    parsed = options_for(target, given)
+    if not tf.executing_eagerly():
+        raise RuntimeError("`export` cannot be called inside a `tf.function`.")
+    with keeping_python_seeds(target):
+        step, served = _endpoint_of(target, example_inputs, tracing)
+        signature, plain = served.trace_for_any_shape()
+        _refuse_python(plain)
+        # By their shapes, so that none is verified twice.
+        batches = {
+            str(exact := endpoint.exact_signature(signature, each)): (exact, each)
+            for each in (served.examples, *map(served.with_batch_size, sizes))
+        }
+        forms = [_form(step, served.trace(*each), parsed) for each in batches.values()]
+    report = reports.merged([each for _, each in reversed(forms)])
+    is_verified = all(each.verified for _, each in forms)
+    result = Report((dataclasses.replace(report, verified=is_verified),))
+    if parsed.mode == "strict" and not result.is_strict:
+        raise StrictModeError(result)
+    variants = [variant for variant, _ in forms if variant]
+    module, signatures = build_module(plain, len(signature), variants)
+    folders.write(path, lambda where: tf.saved_model.save(module, where, signatures))
+    EventLog(step.blank_report(), parsed.verbose).update(result.functions[0])
+    return result
+
+
+def _checked_sizes(batch_sizes: Any) -> list[int]:
+    sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else [batch_sizes]
+    if not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in sizes):
+        raise ValueError(f"`batch_sizes` takes whole numbers, 1 or more. Received: {batch_sizes!r}")
+    return [int(each) for each in sizes]
+
+
+def _endpoint_of(
+    target: Any, inputs: tuple[Any, ...], tracing: dict[str, Any]
+) -> tuple[Step, endpoint.Endpoint]:
+    if not models.is_model(target):
+        functions.check_is_function(target, "export", ", folder, x")
+        return functions.step_of(target), endpoint.of_function(target, inputs, tracing)
+    functions.refuse_tracing_arguments(tracing)
+    if not inputs:
+        raise TypeError("`export` needs an example batch, as in `export(model, folder, x)`.")
+    if keras_adapters.adapter_for(target).backend() != "tensorflow":
+        raise ValueError(unsupported_situation(target))
+    return models.step_of(target, "predict"), endpoint.of_model(target, inputs)
+
+
+def _refuse_python(traced: TracedStep) -> None:
+    graph = traced.concrete.graph
+    found = scan(graph)
+    if PYTHON_CALLS.isdisjoint(found.op_counts):
+        return
+    nodes = import_graph(graph, len(graph.outputs), found).walk()
+    callback = finding_at("python-callback", next(n for n in nodes if n.op in PYTHON_CALLS))
+    raise ValueError(
+        "\n".join(
+            [
+                "This step cannot be exported, since it calls back into Python (tf.py_function or "
+                "tf.numpy_function), and a SavedModel holds no Python.",
+                *text.where(callback),
+                "Write that function with TensorFlow's ops, or call it outside the model.",
+            ]
+        )
+    )
+
+
+def _form(
+    step: Step, traced: TracedStep, options: Options
+) -> tuple[Variant | None, FunctionReport]:
+    """For one batch. Without a variant, such batches run the plain form."""
+    if options.is_off:
+        return None, step.blank_report()
+    found = examine(step, traced, None, options, for_export=True)
+    if isinstance(found, Finding):
+        return None, dataclasses.replace(step.blank_report(), findings=(found,))
+    for finding in found.report.findings:
+        if finding.id == "example-fails":
+            raise ValueError(f"Nothing was exported. {finding.what_happened}")
+    has_xla = bool(found.verdict.approvals)
+    return Variant(traced, standalone_call(found)) if has_xla else None, found.report

@@ -1,0 +1,1 @@
+"""A SavedModel that keeps the XLA regions."""

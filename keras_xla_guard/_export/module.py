@@ -1,0 +1,93 @@
+"""Builds the object that is saved: one function that takes each shape to its form."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import saving
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._explain.steps import TracedStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The form for one set of input shapes."""
+
+    traced: TracedStep
+    call: FlatCall
+
+
+def build_module(
+    plain: TracedStep, input_count: int, variants: Sequence[Variant]
+) -> tuple[Any, dict[str, Any]]:
+    """Returns it with its signatures."""
+    positional = plain.concrete.structured_input_signature[0][:input_count]
+
+    def serve(*inputs: Any) -> Any:
+        flat = tf.nest.flatten(inputs, expand_composites=True)
+
+        def run(remaining: Sequence[Variant]) -> list[tf.Tensor]:
+            if not remaining:
+                return _tensors(plain.concrete(*inputs))
+            first, *others = remaining
+            captured = first.traced.concrete.captured_inputs
+            return tf.compat.v1.cond(
+                _has_shapes_of(first, flat),
+                lambda: first.call([*flat, *captured]),
+                functools.partial(run, others),
+                strict=True,
+            )
+
+        return _packed_like(plain.concrete, run(variants))
+
+    def serving_default(*inputs: Any) -> Any:
+        return _as_signature_outputs(module.serve(*inputs))
+
+    module = tf.Module()
+    module.serve = tf.function(serve, input_signature=positional, autograph=False)
+    traces = [plain.concrete, *(each.traced.concrete for each in variants)]
+    owners = [variable for trace in traces for variable in trace.variables]
+    owners += saving.owners_of([tensor for trace in traces for tensor in trace.captured_inputs])
+    module.resources = list({id(each): each for each in owners}.values())
+    default = tf.function(serving_default, input_signature=positional, autograph=False)
+    return module, dict.fromkeys(("serve", "serving_default"), default.get_concrete_function())
+
+
+def _has_shapes_of(variant: Variant, inputs: list[tf.Tensor]) -> tf.Tensor:
+    fits = [tf.constant(True)]
+    for tensor, traced in zip(inputs, variant.traced.concrete.inputs, strict=False):
+        if traced.shape.is_fully_defined():
+            # With the rank in front and padding behind, tensors of any two ranks compare.
+            rank = traced.shape.rank
+            shape = tf.concat([[tf.rank(tensor)], tf.shape(tensor), [0] * rank], 0)
+            fits.append(tf.reduce_all(shape[: rank + 1] == [rank, *traced.shape]))
+    return tf.reduce_all(fits)
+
+
+def _tensors(outputs: Any) -> list[tf.Tensor]:
+    return [each for each in tf.nest.flatten(outputs, expand_composites=True) if each is not None]
+
+
+def _packed_like(concrete: Any, tensors: list[tf.Tensor]) -> Any:
+    for tensor, traced in zip(tensors, concrete.outputs, strict=False):
+        tensor.set_shape(traced.shape)
+    structure, given = concrete.structured_outputs, iter(tensors)
+    flat = tf.nest.flatten(structure, expand_composites=True)
+    filled = [None if each is None else next(given) for each in flat]
+    return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)
+
+
+def _as_signature_outputs(outputs: Any) -> Any:
+    """A signature returns a flat dict of tensors, and TensorFlow names those of a list."""
+    if not isinstance(outputs, Mapping):
+        return _tensors(outputs)
+    named = {}
+    for name, value in outputs.items():
+        parts = _tensors(value)
+        named.update({f"{name}_{n}" if len(parts) > 1 else name: t for n, t in enumerate(parts)})
+    return named

@@ -1,0 +1,208 @@
+"""`export`: the file gives plain's results, in XLA for verified shapes and plain for others."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import RETREATS, Callback, assert_close, normal, run_python, small_model
+
+from keras_xla_guard import StrictModeError, export, guard
+
+
+def exported(target, folder, *inputs, **options):
+    report = export(target, folder, *inputs, verbose=0, **options)
+    assert report.functions[0].verified and not {f.id for f in report.findings} & RETREATS, report
+    return tf.saved_model.load(str(folder))
+
+
+def served(folder, *inputs):
+    loaded = tf.saved_model.load(str(folder))  # It owns the variables.
+    return loaded.serve(*inputs)
+
+
+def ranker():
+    words, ids = keras.Input((6,), dtype="string", name="words"), keras.Input((), 32, "int32")
+    x = layers.Embedding(5, 8)(layers.StringLookup(vocabulary=list("abcd"))(words))
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x))
+    x = layers.GlobalAveragePooling1D()(x) + layers.Embedding(7, 8)(ids)
+    return keras.Model({"words": words, "ids": ids}, layers.Dense(2)(layers.Dropout(0.5)(x)))
+
+
+def requests(size):
+    rng = np.random.default_rng(size)
+    return {"words": rng.choice(list("abcdz"), (size, 6)), "ids": rng.integers(7, size=size)}
+
+
+@pytest.mark.core
+def test_a_session_serves_it_without_keras_or_the_guard(tmp_path):
+    model, cases = ranker(), {}
+    exported(model, tmp_path / "model", requests(8), batch_sizes=[1])
+    for size in (8, 1, 5):
+        batch = requests(size)
+        plain = model({name: tf.constant(each) for name, each in batch.items()})
+        cases |= {f"{name}{size}": each for name, each in {**batch, "plain": plain}.items()}
+    np.savez(tmp_path / "cases.npz", **cases)
+    run_python(
+        """
+        import sys
+        sys.modules["keras"] = sys.modules["keras_xla_guard"] = None
+        import numpy as np, pytest, tensorflow as tf
+        v1, cases = tf.compat.v1, np.load(sys.argv[2])
+        with v1.Session(graph=tf.Graph()) as session:
+            signature = v1.saved_model.load(session, ["serve"], sys.argv[1]).signature_def
+            inputs, outputs = signature["serving_default"].inputs, signature["serve"].outputs
+            (other,) = set(inputs) - {"words"}
+
+            def serve(words, ids):
+                feeds = {inputs["words"].name: words, inputs[other].name: ids}
+                result = signature["serving_default"].outputs["output_0"].name
+                seen, options = v1.RunMetadata(), v1.RunOptions(trace_level=1)
+                scores = session.run(result, feeds, options, seen)
+                labels = [n.timeline_label for d in seen.step_stats.dev_stats for n in d.node_stats]
+                return scores, any("MatMul" in each for each in labels)
+
+            for size in (8, 1, 5):
+                scores, ran_plain = serve(cases[f"words{size}"], cases[f"ids{size}"])
+                np.testing.assert_allclose(scores, cases[f"plain{size}"], 1e-4, 1e-5)
+                assert ran_plain == (size == 5), size
+                with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+                    serve(cases[f"words{size}"], cases[f"ids{size}"] + 7)
+        """,
+        tmp_path / "model",
+        tmp_path / "cases.npz",
+    )
+
+
+def test_only_verified_shapes_reach_xla(tmp_path, miscompile):
+    miscompile("Tanh", lambda op, x: op.keep(x)[0] + 1)
+    export(tf.tanh, tmp_path, normal(4, 3), batch_sizes=[2], verify=False, verbose=0)
+    serve = tf.saved_model.load(str(tmp_path)).serve
+    errors = [float(serve(tf.zeros(shape))[0, 0]) for shape in ([4, 3], [2, 3], [3, 3], [4, 5])]
+    assert errors == [1, 1, 0, 0]
+
+
+def test_a_wrong_op_stays_out_of_the_file(tmp_path, miscompile):
+    miscompile("Tanh", lambda op, x: op.keep(x)[0] + 1)
+    model, x = small_model(), normal(4, 4)
+    assert "wrong-result" in {each.id for each in export(model, tmp_path, x).findings}
+    assert_close(served(tmp_path, x), model(x))
+
+
+def test_a_nan_that_only_xla_makes_is_held_back(tmp_path, miscompile):
+    miscompile("Tanh", lambda op, x: op.keep(x)[0] * (x / x))
+    loaded = exported(lambda x: tf.tanh(x) * 2, tmp_path, normal(3))
+    assert_close(loaded.serve(tf.zeros(3)), tf.zeros(3))
+
+
+def test_it_has_the_signatures_of_model_export(tmp_path):
+    model = guard(small_model())
+    model.export(tmp_path / "keras")
+    theirs = tf.saved_model.load(str(tmp_path / "keras")).signatures
+    ours = exported(model, tmp_path / "ours", normal(4, 4).astype("float64")).signatures
+    for name in ("serve", "serving_default"):
+        assert ours[name].structured_input_signature == theirs[name].structured_input_signature
+        assert ours[name].structured_outputs == theirs[name].structured_outputs
+
+
+@pytest.mark.core
+def test_a_function_keeps_its_tables_assets_and_variables(tmp_path):
+    vocabulary = tmp_path / "vocabulary.txt"
+    vocabulary.write_text("a\nb\nc\n")
+    lines = tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1)
+    table = tf.lookup.StaticVocabularyTable(lines, 1)
+    weights, calls, large = tf.Variable(normal(4, 2)), tf.Variable(0.0), tf.ones([2, 200])
+
+    def score(words, scale):
+        rows = tf.gather(weights, table.lookup(words)) @ large
+        return {"score": tf.sin(rows) * scale, "calls": calls.assign_add(1.0)}
+
+    words = tf.constant(["c", "z", "a"])
+    exported(score, tmp_path / "model", words, 2.0)
+    assert calls.numpy() == 0
+    vocabulary.unlink()
+    loaded = tf.saved_model.load(str(tmp_path / "model"))
+    for each in (words, words[:1], words):
+        assert_close(loaded.serve(each, tf.constant(3.0)), score(each, 3.0))
+    assert set(loaded.signatures["serving_default"].structured_input_signature[1]) == {
+        "words",
+        "scale",
+    }
+
+
+def test_sizes_that_depend_on_the_data(tmp_path):
+    table = tf.Variable(normal(9, 4))
+
+    def embed(texts):
+        words = tf.strings.to_hash_bucket_fast(tf.strings.split(texts).to_tensor(), 9)
+        x = tf.tanh(tf.gather(table, words))
+        return tf.reduce_sum(x, 1), [tf.reduce_mean(tf.boolean_mask(x, x > 0)), None]
+
+    loaded = exported(embed, tmp_path, ["a b", "c"])
+    for texts in (["a b", "c"], ["d", "e f"], ["a b c d", "c"], ["a"]):
+        (sums, (mean, nothing)), expected = loaded.serve(tf.constant(texts)), embed(texts)
+        assert_close([sums, mean], [expected[0], expected[1][0]])
+        assert nothing is None
+
+
+def test_recurrent_layers_ragged_inputs_and_fresh_random_numbers(tmp_path):
+    gru = layers.GRU(3)
+    gru.build((None, None, 2))
+
+    def step(rows):
+        return gru(rows.to_tensor()), tf.random.uniform([4])
+
+    rows = tf.RaggedTensor.from_row_lengths(normal(5, 2), [2, 3])
+    exported(step, tmp_path, rows)
+    first, second = (served(tmp_path, rows) for _ in range(2))
+    assert_close(first[0], step(rows)[0])
+    assert (first[1] != second[1]).numpy().all()
+
+
+def test_a_python_callback_is_refused_with_its_line(tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)calls back into Python.*scale = tf.py_function"):
+        export(small_model(Callback()), tmp_path / "new" / "model", normal(2, 4))
+    assert not os.listdir(tmp_path)
+
+
+def test_a_failure_harms_no_folder(tmp_path, monkeypatch):
+    first, second, x = small_model(), small_model(), normal(2, 4)
+    exported(first, tmp_path, x)
+    (tmp_path / "notes.txt").write_text("mine")
+    before, save = sorted(os.listdir(tmp_path)), tf.saved_model.save
+
+    def run_out_of_space(*arguments):
+        save(*arguments)
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.saved_model, "save", run_out_of_space)
+        for folder in (tmp_path, tmp_path / "a" / "b"):
+            with pytest.raises(OSError, match="No space"):
+                export(second, folder, x)
+    assert sorted(os.listdir(tmp_path)) == before
+    assert_close(served(tmp_path, x), first(x))
+    exported(second, tmp_path, x)
+    assert_close(served(tmp_path, x), second(x))
+    assert sorted(os.listdir(tmp_path)) == before
+
+
+def test_bad_input_is_refused_by_name(tmp_path):
+    model, x = small_model(), normal(2, 4)
+    (tmp_path / "file").touch()
+    (tmp_path / "project" / "assets").mkdir(parents=True)
+    out = tmp_path / "out"
+    for error, words, call in [
+        (NotADirectoryError, "is a file", lambda: export(model, tmp_path / "file", x)),
+        (FileExistsError, "no SavedModel", lambda: export(model, tmp_path / "project", x)),
+        (TypeError, "example batch", lambda: export(model, out)),
+        (ValueError, "batch_sizes", lambda: export(model, out, x, batch_sizes=[0])),
+        (ValueError, "takes 1 inputs", lambda: export(model, out, x, x)),
+        (ValueError, "is not in", lambda: export(lambda i: tf.gather(x, i) * 2, out, [5])),
+        (StrictModeError, "strings", lambda: export(tf.strings.length, out, ["a"], mode="strict")),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert not out.exists()
