@@ -10,6 +10,8 @@ PINS_oldest = tensorflow==2.16.2 keras==3.4.1 tf_keras==2.16.0
 PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
+# keras-hub 0.32 cannot be imported with Keras 3.16.
+PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
 
 .PHONY: demo test test-core test-all test-every-keras test-ecosystem lint benchmark conformance
 
@@ -35,7 +37,7 @@ test-every-keras:
 
 # It downloads pretrained models from Hugging Face.
 test-ecosystem:
-	$(MAKE) .venv-ecosystem/ready VENV=.venv-ecosystem EXTRAS=test,ecosystem
+	$(MAKE) .venv-ecosystem/ready VERSIONS=ecosystem EXTRAS=test,ecosystem
 	.venv-ecosystem/bin/python -m pytest -q tests/keras2 tests/ecosystem $(ARGS)
 
 lint: $(VENV)/ready

@@ -149,7 +149,7 @@ EXPLANATIONS = [
         Conv3D, DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
         FusedBatchNormV3, LRN, SoftmaxCrossEntropyWithLogits, MaxPoolGradGrad, MaxPoolGradGradV2,
         MaxPool3DGradGrad, MatrixTriangularSolve, ResourceApplyKerasMomentum, AdjustHue,
-        AdjustContrastv2, moments, x / max(x), x / (sum + 1e-20)""",
+        AdjustContrastv2, ResizeBilinear, moments, x / max(x), x / (sum + 1e-20)""",
     ),
     Explanation(
         "overflow in a product",
@@ -163,6 +163,16 @@ EXPLANATIONS = [
         "A product of many factors reaches the end of the type's range from ordinary inputs",
         _is_at_an_end_of_the_range,
         "Cumprod",
+    ),
+    Explanation(
+        "large power",
+        "A power is next to the largest number, so the order of its slope's factors matters",
+        lambda d: (
+            d.probe.is_gradient
+            and d.batch.kind in ("large", "multiples")
+            and _is_at_an_end_of_the_range(d)
+        ),
+        "Pow",
     ),
     Explanation(
         "overflow in float16",
@@ -195,7 +205,7 @@ EXPLANATIONS = [
         "cancellation in a gradient",
         "The element is within the rounding error of the gradient's largest one",
         _cancels_in_a_gradient,
-        "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3, LRN",
+        "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3, LRN, BesselI0e, BesselI1e",
     ),
     Explanation(
         "no variance",

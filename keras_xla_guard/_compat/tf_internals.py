@@ -10,6 +10,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 MISSING = ""
@@ -211,6 +212,12 @@ def compiler_setting() -> str:
 
 def shape_tuple(tensor: tf.Tensor) -> tuple[int, ...]:
     return tensor._shape_tuple()
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """Without a copy. TensorFlow 2.16 cannot view a scalar of bfloat16 in that way."""
+    is_scalar = tf.is_tensor(tensor) and tensor.shape.rank == 0
+    return np.asarray(tensor.numpy() if is_scalar else tensor)
 
 
 def append_to_message(error: tf.errors.OpError, text: str) -> None:

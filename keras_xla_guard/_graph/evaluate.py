@@ -85,7 +85,7 @@ def static_value(
     def lookup(value: Value, depth: int) -> np.ndarray | None:
         if value not in memo:
             known = given(value)
-            memo[value] = compute(value, depth) if known is None else np.asarray(known)
+            memo[value] = compute(value, depth) if known is None else tf_internals.as_array(known)
         return memo[value]
 
     def compute(value: Value, depth: int) -> np.ndarray | None:
@@ -109,7 +109,7 @@ def static_value(
         try:
             with tf.init_scope(), tf.device("CPU"):
                 tensors = [tf.constant(content, dtype) for content, dtype in inputs]
-                return np.asarray(run_node(node, tensors)[value.port])
+                return tf_internals.as_array(run_node(node, tensors)[value.port])
         except tf.errors.OpError:
             return None
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.tf_internals import as_array
 from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.handles import new_variable, read
@@ -47,9 +48,7 @@ def smallest_example(subject: Subject, seen: Mapping[Value, Any], is_refusal: bo
                 return Example(arrays, is_users_data=False, shows_the_fault=True)
     made_up = next(_made_up(shapes, subject.dtypes))
     is_kept = [each is not None and not isinstance(each, Unkept) for each in real]
-    arrays = [
-        np.asarray(r) if kept else m for r, m, kept in zip(real, made_up, is_kept, strict=True)
-    ]
+    arrays = [as_array(r) if kept else m for r, m, kept in zip(real, made_up, is_kept, strict=True)]
     if not any(is_kept) or not shows(arrays):
         return Example(made_up, is_users_data=False, shows_the_fault=False)
     while (half := next(filter(shows, _halves(arrays)), None)) is not None:
@@ -129,7 +128,7 @@ class _Probe:
                 new_variable(tensor, tensor.device) if value.dtype == tf.resource else tensor
             )
         outputs = function(inputs) + [read(inputs[i], subject.dtypes[i]) for i in subject.written]
-        return [np.asarray(output) for output in outputs]
+        return [as_array(output) for output in outputs]
 
 
 def _is_close(expected: np.ndarray, actual: np.ndarray) -> bool:

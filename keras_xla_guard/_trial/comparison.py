@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._compat.tf_internals import as_array
 from keras_xla_guard._diagnose.target import uses_tf32
 from keras_xla_guard._graph.ir import Node
 
@@ -63,7 +64,7 @@ class Digest:
         if tensor.dtype in (tf.resource, tf.variant):
             return cls(shape, np.zeros(0, bool))
         if tensor.dtype not in _PRECISIONS:
-            return cls(shape, np.array(tensor).ravel())
+            return cls(shape, as_array(tensor).flatten())
         with np.errstate(all="ignore"):
             numbers, floor = _wide(tensor), 0.0
             odd = numbers[~np.isfinite(numbers)].real
@@ -112,7 +113,7 @@ class Digest:
 
 
 def _wide(tensor: tf.Tensor) -> np.ndarray:
-    numbers = np.asarray(tensor).ravel()
+    numbers = as_array(tensor).ravel()
     return numbers.astype(np.float32) if tensor.dtype.size < 4 else numbers
 
 
@@ -204,7 +205,7 @@ def worst_pair(expected: tf.Tensor, actual: tf.Tensor) -> str:
     """A sentence with both values, where they are furthest apart."""
     if expected.shape != actual.shape:
         return f"XLA gave the shape {actual.shape} where plain TensorFlow gives {expected.shape}."
-    want, got = (np.asarray(each).ravel().astype(np.complex128) for each in (expected, actual))
+    want, got = (as_array(each).ravel().astype(np.complex128) for each in (expected, actual))
     with np.errstate(all="ignore"):
         gaps = np.where(np.isnan(want) & np.isnan(got) | (want == got), 0, np.abs(want - got))
     place = int(np.argmax(np.nan_to_num(gaps, nan=np.inf)))

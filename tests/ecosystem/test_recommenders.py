@@ -22,6 +22,8 @@ def test_a_retrieval_model(tmp_path):
                 super().__init__()
                 self.users, self.films = tower(users), tower(films)
                 candidates = tf.data.Dataset.from_tensor_slices(films).batch(60).map(self.films)
+                # Otherwise the right film ties with itself, and rounding decides its rank.
+                candidates = candidates.map(lambda embeddings: embeddings * 0.99)
                 self.task = tfrs.tasks.Retrieval(metrics=tfrs.metrics.FactorizedTopK(candidates))
 
             def compute_loss(self, rows, training=False):

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ids, normal, only_function
+from support import assert_compiles_whole, ids, normal, only_function
 
 from keras_xla_guard import guard
 from keras_xla_guard._trial import narrowing
@@ -52,3 +52,8 @@ def test_a_chaotic_loop_is_still_judged_by_its_body(miscompile):
     assert ("wrong-result", "Tanh") in {
         (each.id, each.op) for each in only_function(guarded).findings
     }
+
+
+@pytest.mark.core
+def test_a_scalar_of_bfloat16_is_compared():
+    assert_compiles_whole(lambda x: tf.reduce_sum(x**2), tf.constant([1, 2], tf.bfloat16))

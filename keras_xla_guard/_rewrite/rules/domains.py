@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat.tf_internals import is_before
@@ -25,10 +27,21 @@ def _is_finite(x: tf.Tensor) -> tf.Tensor:
     return tf.math.is_finite(x)
 
 
+def _suits_the_gamma_series(a: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return _is_moderate(a) & (x >= 0) & (x < _LARGEST_ARGUMENT)
+
+
+def _has_a_gamma_density(a: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Where it underflows, some releases' plain kernels give a slope of zero."""
+    lowest = math.log(np.finfo(x.dtype.as_numpy_dtype).tiny)
+    return tf.equal(x, 0) | (a * tf.math.log(x) - x - tf.math.lgamma(a) > lowest + 10)
+
+
 _DOMAINS: dict[str, Callable[..., tf.Tensor]] = {
+    **dict.fromkeys(("Igamma", "Igammac"), _suits_the_gamma_series),
     **dict.fromkeys(
-        ("Igamma", "Igammac", "IgammaGradA", "RandomGammaGrad"),
-        lambda a, x: _is_moderate(a) & (x >= 0) & (x < _LARGEST_ARGUMENT),
+        ("IgammaGradA", "RandomGammaGrad"),
+        lambda a, x: _suits_the_gamma_series(a, x) & _has_a_gamma_density(a, x),
     ),
     "Betainc": lambda a, b, x: _is_moderate(a) & _is_moderate(b) & (x >= 0) & (x <= 1),
     "Zeta": lambda x, q: (x > 1) & (x < 20) & (q > 0) & (q < 1e9),
