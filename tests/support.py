@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._choose import memory
+from keras_xla_guard._compat.tf_internals import as_array
 
 # Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
 RETREATS = {"guard-fault", "region-plain", "compile-error", "wrong-result"}
@@ -33,7 +34,7 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     )
     assert len(actual) == len(expected)
     for got, want in zip(actual, expected, strict=True):
-        got, want = np.asarray(got), np.asarray(want)
+        got, want = as_array(got), as_array(want)
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if want.dtype.kind in "fcV" or want.dtype.name == "bfloat16":
             wide = np.complex128 if want.dtype.kind == "c" else np.float64

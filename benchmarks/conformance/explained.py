@@ -102,7 +102,9 @@ def _cancels_in_a_quotient(d: Difference) -> np.ndarray | bool:
     if not d.probe.is_gradient:
         return False
     x, incoming = np.abs(widen(d.batch.arrays[0])), np.abs(widen(d.batch.arrays[-1]))
-    return _is_within_roundings_of(d, incoming.sum(-1, keepdims=True) / x)
+    return _is_within_roundings_of(
+        d, incoming.sum(-1, keepdims=True, where=np.isfinite(incoming)) / x
+    )
 
 
 def _spreads_further(d: Difference) -> np.ndarray | bool:
@@ -149,7 +151,8 @@ EXPLANATIONS = [
         Conv3D, DepthwiseConv2dNative, AvgPool, AvgPool3D, FusedBatchNorm, FusedBatchNormV2,
         FusedBatchNormV3, LRN, SoftmaxCrossEntropyWithLogits, MaxPoolGradGrad, MaxPoolGradGradV2,
         MaxPool3DGradGrad, MatrixTriangularSolve, ResourceApplyKerasMomentum, AdjustHue,
-        AdjustContrastv2, ResizeBilinear, moments, x / max(x), x / (sum + 1e-20)""",
+        AdjustContrastv2, ResizeBilinear, masked softmax, moments,
+        x / max(x), x / (sum + 1e-20)""",
     ),
     Explanation(
         "overflow in a product",
@@ -208,9 +211,34 @@ EXPLANATIONS = [
         "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3, LRN, BesselI0e, BesselI1e",
     ),
     Explanation(
+        "cancellation, then a division",
+        "The slopes of a maximum cancel, and a temperature of 0.07 divides their rounding error",
+        lambda d: (
+            d.probe.is_gradient and _is_within_roundings_of(d, _largest(d.batch.arrays) / 0.07)
+        ),
+        "masked softmax by hand",
+    ),
+    Explanation(
+        "large exponent",
+        "The gradient takes a large number that has been rounded as an exponent, in both results",
+        lambda d: d.probe.is_gradient and d.batch.kind in _EXTREME and np.isfinite(d.xla),
+        "Asinh, CumulativeLogsumexp",
+    ),
+    Explanation(
         "no variance",
         "All inputs are equal, so that only the rounding error of their mean is normalized",
         _has_no_variance,
+        "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3",
+    ),
+    Explanation(
+        "two large offsets",
+        "A large incoming gradient multiplies the rounding error of a large mean, in both results",
+        lambda d: (
+            d.batch.kind == "large offset"
+            and d.probe.is_gradient
+            and min(_largest([d.batch.arrays[place]]) for place in (0, len(d.probe.case.inputs)))
+            > 9
+        ),
         "FusedBatchNorm, FusedBatchNormV2, FusedBatchNormV3",
     ),
     Explanation(
@@ -218,7 +246,8 @@ EXPLANATIONS = [
         "An input holds NaN or infinity, and XLA's result has them in more places than plain's. "
         "In a step, the finite check then takes plain's",
         _spreads_further,
-        """Conv2D, Conv3D, DepthwiseConv2dNative, RFFT2D, Softmax, SparseMatMul, masked softmax""",
+        """Conv2D, Conv3D, DepthwiseConv2dNative, RFFT2D, Softmax, SparseMatMul, masked softmax,
+        moments""",
     ),
     Explanation(
         "Grappler",

@@ -6,7 +6,7 @@ import argparse
 import json
 import os
 
-from keras_xla_guard._cli.tensorflow_output import start_quietly
+from keras_xla_guard._cli.native_output import start_quietly
 from keras_xla_guard._report.text import count_of, printable
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ import os
 import sys
 
 from keras_xla_guard._cli import model_files, shapes
+from keras_xla_guard._cli.native_output import redirected, start_quietly
 from keras_xla_guard._cli.refusal import Refusal, reason
-from keras_xla_guard._cli.tensorflow_output import redirected, start_quietly
 from keras_xla_guard._report.report import Report
 
 

@@ -215,7 +215,7 @@ def shape_tuple(tensor: tf.Tensor) -> tuple[int, ...]:
 
 
 def as_array(tensor: Any) -> np.ndarray:
-    """Without a copy. TensorFlow 2.16 cannot view a scalar of bfloat16 in that way."""
+    """Without a copy. TensorFlow cannot view a scalar of bfloat16 in that way."""
     is_scalar = tf.is_tensor(tensor) and tensor.shape.rank == 0
     return np.asarray(tensor.numpy() if is_scalar else tensor)
 

@@ -7,7 +7,6 @@ import re
 
 import tensorflow as tf
 
-from keras_xla_guard._compat.tf_internals import is_before
 from keras_xla_guard._graph.ir import Node
 
 # What XLA does rightly with the states that a loop saves, and with a TensorArray of fixed size.
@@ -31,8 +30,8 @@ _UNSAFE = re.compile(
     |NonMaxSuppressionV4|SparseToDense|Bincount|DenseBincount|UnravelIndex|Empty|DeviceIndex
     |SymbolicGradient|FakeParam|ControlTrigger|TensorArray\w*|Stack\w*V2|Segment\w*V2
     |(Log)?MatrixDeterminant|MaxPool(3D)?GradGrad(V2)?|Ndtri|LinSpace|DataFormatDimMap
-    |CumulativeLogsumexp|ResourceApply(AdaMax|(Centered)?RMSProp|Ftrl(V2)?|PowerSign|ProximalAdagrad)
-    )$""",
+    |AdjustSaturation|CumulativeLogsumexp
+    |ResourceApply(AdaMax|(Centered)?RMSProp|Ftrl(V2)?|PowerSign|ProximalAdagrad))$""",
     re.VERBOSE,
 )
 # On complex numbers, XLA takes another side of a branch cut, or loses small and large values.
@@ -56,9 +55,6 @@ def is_unsafe(node: Node) -> bool:
         return node.inputs[0].dtype.is_complex and (result.is_integer or result.is_bool)
     if node.op == "ResourceScatterDiv":
         return node.inputs[-1].dtype.is_complex
-    if node.op == "AdjustSaturation":
-        # A hue that is a rounding short of a full turn gets another colour.
-        return is_before(2, 22)
     if node.op == "MaxPool3D":
         # Its gradient then runs outside XLA, where oneDNN routes ties by this op's own record.
         return math.prod(node.attrs["ksize"].list.i) > LARGEST_REWRITTEN_WINDOW

@@ -35,8 +35,8 @@ def _holds_batches(value: Any) -> bool:
 def _first_of(batches: Any) -> Any:
     if isinstance(batches, Iterator):
         raise TypeError(
-            "`explain` would take a batch away from this iterator. Pass one batch, as in "
-            f"`explain(model, *next(iterator))`. Received: {batches!r:.200}"
+            "`explain` never reads from a dataset's iterator, which would lose that batch. Pass "
+            f"one, as in `explain(model, *next(iterator))`. Received: {batches!r:.200}"
         )
     for batch in batches:
         return tuple(batch) if isinstance(batch, list) else batch
@@ -55,7 +55,7 @@ def as_tensors(value: Any, floatx: str | None = None) -> Any:
         return {name: as_tensors(each, floatx) for name, each in value.items()}
     if isinstance(value, list | tuple) and not (isinstance(value, list) and _is_literal(value)):
         parts = [as_tensors(each, floatx) for each in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        return type(value)(parts) if type(value) in (list, tuple) else type(value)(*parts)
     if not (_is_a_tensor(value) or isinstance(value, list) or np.isscalar(value)):
         raise TypeError(f"An input must be an array, a tensor or a list. Received: {value!r:.200}")
     tensor = tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))

@@ -62,10 +62,9 @@ class Origin:
         own = [frame for frame in frames if is_users(frame.filename)]
         called = itertools.takewhile(lambda frame: not is_users(frame.filename), reversed(frames))
         # Two or more `call`s follow the user's line if a model has called the layer for the user.
-        if sum(frame.name == "call" for frame in called) > 1 and (made := self._made_at(own)):
-            return made
+        is_indirect = sum(frame.name == "call" for frame in called) > 1
         if own:
-            return _source_of(own[-1])
+            return (self._made_at(own) if is_indirect else None) or _source_of(own[-1])
         outer = self.caller.source() if self.caller else None
         # A layer from another package is worth pointing at; the launcher of a script is not.
         others = [frame for frame in frames if not frame.filename.startswith(_framework_dirs())]

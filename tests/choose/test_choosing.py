@@ -34,9 +34,10 @@ def clock(monkeypatch):
     """Seconds per step, by plan. It also lists the plans that were timed."""
     seconds, timed, record = {}, [], Session.record
 
-    def fake(self, call, route, outputs, _):
+    def fake(self, call, route, outputs):
         timed.extend([route.choice] * route.is_timed)
-        return record(self, call, route, outputs, seconds.get(route.choice, 1))
+        self._stopwatch.end_step = lambda: seconds.get(route.choice, 1) if route.is_timed else None
+        return record(self, call, route, outputs)
 
     def finish_within_the_step(work):
         future = submit(work)

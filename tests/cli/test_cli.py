@@ -79,7 +79,7 @@ def run(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(sys, "argv", sys.argv)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(keras, "Model", type("Model", (keras.Model,), {}))
+    monkeypatch.setattr(takeover.Takeover, "install", lambda self: None)
 
     def script(source):
         pathlib.Path("script.py").write_text(source)
@@ -119,7 +119,7 @@ def dense(*layers, shape=(3,)):
 def test_explain_a_model_that_compiles_whole(path, capfd):
     dense().save(path)
     assert main(["explain", path, "--strict"]) == 0
-    assert "the prediction step runs all" in capfd.readouterr().out
+    assert "the prediction step would run all" in capfd.readouterr().out
 
 
 def test_strict_fails_if_an_op_stays_outside(capfd):
@@ -192,7 +192,7 @@ def test_a_subclassed_model_takes_the_shape_that_built_it(capfd):
     model(tf.ones((2, 3)))
     model.save("model.keras")
     assert main(["explain", "model.keras", "--shape", "5,3:int32"]) == 0
-    assert "the prediction step runs" in capfd.readouterr().out
+    assert "the prediction step would run" in capfd.readouterr().out
 
 
 def test_explain_refuses_bad_files(refusal):

@@ -148,6 +148,7 @@ def test_sizes_that_depend_on_the_data(tmp_path):
 
 
 def test_recurrent_layers_ragged_inputs_and_fresh_random_numbers(tmp_path):
+    tf.random.set_seed(None)
     gru = layers.GRU(3)
     gru.build((None, None, 2))
 

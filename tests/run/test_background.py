@@ -99,6 +99,8 @@ MID_COMPILE = """
     from keras_xla_guard._build.region import Region
     from keras_xla_guard._choose.budget import Budget
 
+    # A shell's background jobs start with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     Budget.allows = lambda *arguments: True
     compiling, run = threading.Event(), Region.with_cached_code
 

@@ -154,8 +154,8 @@ def test_a_crop_of_random_size_leaves_the_rest_in_xla():
 
     step, results = run(guard(mode="xla", max_shapes=2))
     assert_close(results, run(tf.function)[1], rtol=1e-4)
-    in_xla = {op for stage in only_function(step).stages if stage.in_xla for op in stage.op_types}
-    assert {"Conv2D", "Conv2DBackpropFilter"} <= in_xla
+    last = only_function(step).stages[-1]
+    assert last.in_xla and last.compilations == 1 and "Conv2D" in last.op_types
 
 
 def test_sparse_updates_of_a_large_table_stay_outside():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from keras_xla_guard._compat.tf_internals import is_before
 from keras_xla_guard._rewrite.registry import Op, Site, rule
 from keras_xla_guard._rewrite.rules._shared import computes_on_data
 from keras_xla_guard._rewrite.templates import require
@@ -52,7 +51,7 @@ def roll_by_less_than_a_turn(
     op: Op, x: tf.Tensor, shifts: tf.Tensor, axes: tf.Tensor
 ) -> list[tf.Tensor]:
     """XLA cuts a shift down to 32 bits."""
-    if is_before(2, 22) and shifts.dtype == tf.int64:
+    if shifts.dtype == tf.int64:
         require((shifts > tf.int32.min) & (shifts < tf.int32.max // 2))  # Plain overflows too.
     sizes = tf.gather(tf.shape(x, shifts.dtype), axes % tf.cast(tf.rank(x), axes.dtype))
     return op.keep(x, shifts % tf.maximum(sizes, 1), axes)

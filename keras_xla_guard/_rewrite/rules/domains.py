@@ -84,7 +84,7 @@ def _multiplies_other_zeros(site: Site) -> bool:
 )
 @rule(*"Div DivNoNan Inv RealDiv Reciprocal Xdivy".split(), finding="", when=_takes_complex_data)
 @rule(
-    *"AdjustContrastv2 AdjustSaturation HSVToRGB LRN LRNGrad RGBToHSV".split(),
+    *"AdjustContrastv2 HSVToRGB LRN LRNGrad RGBToHSV".split(),
     finding="",
     when=computes_floats,
 )
