@@ -12,7 +12,7 @@ from keras_xla_guard import _host as host
 from keras_xla_guard._choose.usage import Usage
 
 # Planning, compiling and verifying, until that has been timed once.
-_SECONDS_PER_PLAN, _SECONDS_PER_OP = 0.3, 0.002
+_SECONDS_PER_PLAN, _SECONDS_PER_OP = 0.4, 0.0035
 # What a plain function's first call takes beyond a step.
 _SET_UP_SECONDS, _SET_UP_SECONDS_PER_OP = 0.01, 0.0005
 # A job may lose this share of its time, and these seconds, if XLA turns out to gain nothing.
@@ -23,6 +23,7 @@ _TRUST = 0.7
 _SHARE_IN_PYTHON = 0.3
 # A step that spends more than this on each op is mostly arithmetic that XLA cannot shorten.
 _SECONDS_PER_SMALL_OP = 1e-4
+_SHARE_LEFT_BY_ONEDNN = 0.65
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,15 @@ class Account:
 
 
 class Budget:
-    def __init__(self, op_counts: Mapping[str, int], is_on_a_cpu: bool, account: Account) -> None:
+    def __init__(
+        self,
+        op_counts: Mapping[str, int],
+        is_on_a_cpu: bool,
+        account: Account,
+        has_onednn: bool = False,
+    ) -> None:
+        """oneDNN makes the plain graph faster on a CPU, and so leaves XLA less to save."""
+        self._share_left = _SHARE_LEFT_BY_ONEDNN if has_onednn else 1.0
         self._op_counts, self._is_on_a_cpu, self._account = op_counts, is_on_a_cpu, account
         self.usage, self._ops = Usage(), sum(op_counts.values())
         # The seconds that the next compilation is expected to take.
@@ -64,8 +73,8 @@ class Budget:
         if self._has_loops or not self._is_on_a_cpu:
             return 0.35
         if any(op.startswith(("Conv2D", "Conv3D")) for op in counts):
-            return 0.1
-        return 0.35 if seconds < _SECONDS_PER_SMALL_OP * self._ops else 0.2
+            return 0.1 * self._share_left
+        return (0.35 if seconds < _SECONDS_PER_SMALL_OP * self._ops else 0.2) * self._share_left
 
     def cost_with_runs(self, step_seconds: float, has_plain_results: bool) -> float:
         """A verification also runs the step, plain and in XLA, where a long loop takes no time."""

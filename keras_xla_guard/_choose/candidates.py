@@ -9,6 +9,7 @@ from collections.abc import Callable
 from keras_xla_guard._choose.autotuner import Search
 from keras_xla_guard._choose.choice import Choice, Family
 from keras_xla_guard._choose.parts import later_parts
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.hazards import scatters_floats
 from keras_xla_guard._diagnose.obstacles import Unreported, finding_of
 from keras_xla_guard._graph.ir import LOOPS, Node
@@ -76,11 +77,20 @@ def _members(family: Family, prepared: Prepared) -> list[Node]:
     return [node for node in _MEMBERS[family](prepared) if not node.always_compiled]
 
 
+def _leaves_most_convolutions_as_they_are(prepared: Prepared) -> bool:
+    """XLA's own lose to oneDNN's. Those that a rule turns into other arithmetic do not."""
+    found = _matching("Conv")(prepared)
+    forms = [node.rewrite.graph.walk() if node.rewrite else [node] for node in found]
+    return 2 * sum(any("Conv" in each.op for each in form) for form in forms) > len(found)
+
+
 def new_search(prepared: Prepared) -> Search:
     """Its first guess is also the fixed rule, for when no clock may decide."""
     target = prepared.target
     present = [family for family in Family if _members(family, prepared)]
     slow = [Family.FILTER_GRADIENTS, Family.IN_PARTS] * (target.device_type == "CPU")
+    if slow and tf_internals.uses_onednn() and _leaves_most_convolutions_as_they_are(prepared):
+        slow = [Family.CONVOLUTIONS]
     guess = frozenset(present).intersection(slow)
     # What the first guess leaves outside is the least likely to gain from coming in.
     return Search(Choice(guess), tuple(sorted(present, key=guess.__contains__)))

@@ -18,6 +18,8 @@ _STEPS_THAT_PAY = 500
 _SAVING_OF_A_VARIANT = 0.1
 # A trace whose shapes vary may have a part that does not, and is looked at with this margin.
 _MARGIN_FOR_A_LOOK = 4
+# A shape that this share of the steps has.
+_USUAL = 0.15
 _STEPS_TO_MEASURE = 2
 _STEPS_OF_A_RACE = 8
 
@@ -34,7 +36,9 @@ class Chooser:
     def __init__(self, rule: Rule, budget: Budget, reason_for_rule: str = "") -> None:
         self.rule, self.budget, self._reason = rule, budget, reason_for_rule
         self.usage, self.tuner = budget.usage, Autotuner.settled_on(PLAIN)
-        self.has_started = self._is_recalled = self._is_too_short = False
+        self.has_started = self._is_recalled = self._is_too_short = self.lacks_a_shape = False
+        # The job of known length that was last found too short, and its step's seconds then.
+        self._short_job = -1, 0.0
         # The time spent on anything but steps.
         self.seconds = self._seconds_before_challenge = 0.0
         # What plain took in a verification, where it has run no step.
@@ -59,8 +63,12 @@ class Chooser:
             share = max(usage.frequency(signature), 1 / _MARGIN_FOR_A_LOOK)
             cost = budget.cost_with_runs(seconds, has_plain_results)
             is_due = is_measured and budget.allows(outlook, seconds, saving, share, cost)
+            # Steps that are a little slower than they seemed do not overturn that.
+            is_due &= outlook.job != self._short_job[0] or seconds > 2 * self._short_job[1]
         is_known = outlook.is_exact and (is_measured or outlook.steps_left < _STEPS_TO_MEASURE)
         self._is_too_short = is_known and not is_due
+        if self._is_too_short and outlook.job != self._short_job[0]:
+            self._short_job = outlook.job, usage.step_seconds(in_xla=False)
         return is_due
 
     def start(self, search: Search, champion: Choice | None, is_recalled: bool) -> None:
@@ -105,6 +113,18 @@ class Chooser:
             saving = max(saving, 1 - in_xla / seconds)
         cost = self.budget.cost_with_runs(seconds, has_plain_results=False)
         return self.budget.allows(outlook, seconds, saving, frequency, cost)
+
+    def earns_first_shape(self, signature: Hashable, frequency: float, outlook: Outlook) -> bool:
+        """What has paid for a plan has paid for one usual shape, but not for a rare one."""
+        usage, budget = self.usage, self.budget
+        is_usual = frequency == 1 or (frequency >= _USUAL and usage.steps_with(signature) > 2)
+        if is_usual or not signature or (self.rule is not Rule.TIMED and frequency > 0):
+            earns = True
+        else:
+            seconds = usage.step_seconds(False, signature)
+            earns = budget.allows(outlook, seconds, budget.expected_saving, frequency)
+        self.lacks_a_shape = not earns
+        return earns
 
     def charge(self, seconds: float, is_beside_steps: bool) -> None:
         self.seconds += seconds
@@ -151,6 +171,8 @@ class Chooser:
         if self.rule is Rule.FIXED and self.has_started:
             detail = f"Chose {tuner.champion.name} by a fixed rule, as {self._reason}."
             return Finding("plan-chosen", detail=detail)
+        if self.is_challenged and self.lacks_a_shape and tuner.champion == PLAIN:
+            return Finding("too-short", detail="No one input shape has come often enough.")
         if self.is_challenged:
             return Finding("still-timing", detail=outcome.so_far(tuner, self.seconds))
         if tuner.champion == PLAIN and not tuner.search.times and not tuner.search.unusable:

@@ -22,6 +22,7 @@ try:
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
     from tensorflow.python.ops import control_flow_util, handle_data_util
+    from tensorflow.python.util import _pywrap_util_port
 except ImportError as error:
     MISSING = str(error)
 
@@ -203,6 +204,11 @@ def is_deterministic() -> bool:
 
 def set_deterministic(enabled: bool) -> None:
     (config.enable_op_determinism if enabled else config.disable_op_determinism)()
+
+
+def uses_onednn() -> bool:
+    """Whether plain TensorFlow runs a CPU's convolutions and products in that library."""
+    return _pywrap_util_port.IsMklEnabled()
 
 
 def compiler_setting() -> str:

@@ -9,13 +9,14 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from keras_xla_guard._report.findings import Source
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(ast.__file__) + os.sep, "<frozen")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _UNKNOWN = object()
 
@@ -27,10 +28,8 @@ class _CallSite(NamedTuple):
     span: tuple[int, int]
 
 
-@functools.lru_cache(maxsize=8192)
 def is_users(filename: str) -> bool:
-    libraries = (_PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<frozen")
-    return not filename.startswith(libraries) and not _INSTALLED.search(filename)
+    return not filename.startswith(_LIBRARIES) and not _INSTALLED.search(filename)
 
 
 def line_that_made(layer: Any, stack: Iterable[Any]) -> Source | None:
@@ -60,8 +59,9 @@ def line_that_made(layer: Any, stack: Iterable[Any]) -> Source | None:
 
 def _imported_files() -> Iterator[str]:
     """A notebook's cells are files to `linecache` alone."""
-    # Unlike `getattr`, this does not wake a lazy module.
-    modules = (inspect.getattr_static(m, "__file__", None) for m in list(sys.modules.values()))
+    # A lazy module would wake up if it were asked for its file.
+    loaded = (each for each in list(sys.modules.values()) if type(each) is types.ModuleType)
+    modules = (vars(each).get("__file__") for each in loaded)
     return (f for f in (*modules, *list(linecache.cache)) if isinstance(f, str) and is_users(f))
 
 

@@ -12,6 +12,7 @@ from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._rewrite import saved_state
 from keras_xla_guard._rewrite.checks import FIRST_CHECK, fold_checks
 from keras_xla_guard._rewrite.context import Context, Requirements
+from keras_xla_guard._rewrite.duplicates import merge_duplicates
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
 from keras_xla_guard._rewrite.finite import check_finite
 from keras_xla_guard._rewrite.folding import shield_costly_constants
@@ -77,6 +78,7 @@ PASSES: tuple[Pass, ...] = (
     # These two need to know which values XLA compiles in, which is settled by now.
     shield_costly_constants,
     lift_rates,
+    merge_duplicates,
     # Every pass above may add checks, and the one below needs their flag.
     fold_checks,
     settle_variables,

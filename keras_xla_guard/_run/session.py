@@ -28,6 +28,7 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._run import background
+from keras_xla_guard._run.candidate import Candidate
 from keras_xla_guard._run.monitor import Monitor
 from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.recording import Recording
@@ -63,9 +64,8 @@ class Session:
         self._announce, self._lock = announce, threading.RLock()
         self._plans = Plans(trace, target, options)
         self._slot, self._monitor = WorkSlot(), Monitor()
-        budget = Budget(
-            trace.scan.op_counts, target.device_type == "CPU", memory.account_of(trace.architecture)
-        )
+        account, is_cpu = memory.account_of(trace.architecture), target.device_type == "CPU"
+        budget = Budget(trace.scan.op_counts, is_cpu, account, tf_internals.uses_onednn())
         reason = _reason_for_fixed_rule(trace, target)
         rule = Rule.MOST_XLA if options.mode != "auto" else Rule.FIXED if reason else Rule.TIMED
         self._chooser, self._usage = Chooser(rule, budget, reason), budget.usage
@@ -306,14 +306,10 @@ class Session:
             return is_due_without_a_clock(sightings, approved)
         if is_needed_now or not self._can_run_plain:
             return True
-        # Whatever has paid for a plan has paid for its first shape.
-        is_in_use = self._chooser.is_challenged or self._chooser.tuner.champion.uses_xla
-        is_first = (
-            not approved
-            and is_in_use
-            and (frequency > 0 or self._usage.steps <= 2 or not call.signature)
-        )
-        return is_first or self._chooser.earns(call.signature, frequency, call.outlook)
+        chooser = self._chooser
+        if not approved and (chooser.is_challenged or chooser.tuner.champion.uses_xla):
+            return chooser.earns_first_shape(call.signature, frequency, call.outlook)
+        return chooser.earns(call.signature, frequency, call.outlook)
 
     def _try_new_shapes(self, choice: Choice, call: Call, kept: Sequence[Kept]) -> bool:
         """Returns whether any of them gets a trial."""
@@ -418,9 +414,13 @@ class Session:
         if self._router.is_raced(call.signature):
             self._chooser.start_race(call.signature)
             self._router.revoke()
-        elif candidate and (candidate.is_useless or candidate.verifications >= _MOST_VERIFICATIONS):
+        elif candidate and (candidate.is_useless or self._has_had_its_chances(candidate)):
             tuner.drop_challenger()
             self._end_race(call)
+
+    def _has_had_its_chances(self, candidate: Candidate) -> bool:
+        is_waiting = self._chooser.lacks_a_shape or bool(candidate.shapes.ready)
+        return candidate.verifications >= _MOST_VERIFICATIONS and not is_waiting
 
     def _end_race(self, call: Call) -> None:
         tuner, plans = self._chooser.tuner, self._plans

@@ -3,6 +3,7 @@
 import pytest
 
 from keras_xla_guard._choose.budget import Account, Budget, Outlook
+from keras_xla_guard._choose.chooser import Chooser, Rule
 
 pytestmark = pytest.mark.core
 
@@ -40,3 +41,15 @@ def test_earlier_folds_count_and_so_do_their_losses():
     assert not allows(outlook, 0.01)
     assert allows(outlook, 0.01, account=Account(step_seconds=30))
     assert not allows(outlook, 0.01, account=Account(step_seconds=30, lost=3))
+
+
+def test_a_plan_does_not_pay_for_a_rare_shape():
+    chooser = Chooser(Rule.TIMED, Budget({"Mul": 500}, True, Account()))
+    for length in [*range(50)] * 3 + [0] * 50:
+        chooser.usage.count((length,), in_xla=False)
+        chooser.usage.record((length,), False, 0.01)
+    outlook = Outlook(1, 1000, is_exact=True)
+    earns = [
+        chooser.earns_first_shape((n,), chooser.usage.frequency((n,)), outlook) for n in (0, 1)
+    ]
+    assert earns == [True, False]

@@ -89,3 +89,19 @@ def test_a_long_stream_keeps_every_bit():
 
     about_to_carry = np.array([2**64 - 1000, 7], np.uint64)
     assert_compiles_whole(draw, (np.array([2**63 + 5], np.uint64), about_to_carry))
+
+
+def test_duplicates_merge_but_not_reads_across_a_write(compiled_nodes):
+    def run(wrap):
+        total = tf.Variable(1.0)
+
+        def step(x):
+            before = tf.sin(total * x) + tf.sin(total * x)
+            total.assign_add(before)
+            return tf.sin(total * x)
+
+        step = wrap(step)
+        return [step(tf.constant(2.0)) for _ in range(3)]
+
+    assert_close(run(guard(mode="xla")), run(tf.function), 1e-4)
+    assert [node.op for node in compiled_nodes].count("Sin") == 2
