@@ -13,7 +13,7 @@ _CHECK = "Run once with jit_compile=False. If the error stays, XLA is not the ca
 _HOW = (
     "    model.fit(..., callbacks=[keras_xla_guard.XlaGuard()])\n"
     "    @keras_xla_guard.guard             # in place of @tf.function(jit_compile=True)\n"
-    "    keras-xla-guard run train.py       # for Keras models, without editing the script"
+    "    keras-xla-guard run train.py       # without editing the script"
 )
 _HEADLINES = {
     **dict.fromkeys(DEFECTS, "The installation is the cause, and not the model."),

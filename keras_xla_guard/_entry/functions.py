@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -107,9 +108,20 @@ def attach(function: Any, guard: GuardedFunction) -> None:
         function_hooks.on_each_trace(function, functools.partial(_redirect, guard.run))
         function_hooks.on_each_method(function, copies)
         function_hooks.on_each_clone(function, copies)
+        if guard.step.unguarded is Unguarded.XLA:
+            function.experimental_get_compiler_ir = functools.partial(
+                _stock_compiler_ir, weakref.proxy(function)
+            )
     except (AttributeError, ImportError, TypeError) as error:
         detail = f"TensorFlow {tf.__version__} has moved something that the guard needs ({error})."
         guard.note(Finding("not-applicable", detail=detail))
+
+
+def _stock_compiler_ir(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow gives it only under `jit_compile=True`, which the guard has taken over."""
+    arguments = function_hooks.function_arguments(function)
+    stock = tf.function(function.python_function, jit_compile=True, **arguments)
+    return stock.experimental_get_compiler_ir(*args, **kwargs)
 
 
 def _redirect(intercept: function_hooks.Interceptor, concrete: Any) -> None:

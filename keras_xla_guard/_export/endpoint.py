@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ class Endpoint:
 
     def _signatures(self) -> Iterator[Sequence[Any]]:
         exact = self.declared or tf.nest.map_structure(tf.type_spec_from_value, self.examples)
+        if len(exact) == 1 and isinstance(exact[0], Mapping):
+            exact = (_named_by_keys(exact[0]),)
         batch_only = slice(1)
         for axes in [batch_only] if self.declared else [slice(None), slice(-1), batch_only]:
             yield tf.nest.map_structure(functools.partial(_opened, axes), exact)
@@ -57,6 +60,16 @@ class Endpoint:
             return tf.gather(tensor, tf.range(size) % rows) if has_rows else tensor
 
         return tf.nest.map_structure(resized, self.examples)
+
+
+def _named_by_keys(specs: Any) -> Any:
+    """A request then has the dict's own keys, such as a tokenizer's, without a prefix."""
+    return {
+        key: tf.TensorSpec(spec.shape, spec.dtype, spec.name or re.sub(r"\W", "_", str(key)))
+        if isinstance(spec, tf.TensorSpec)
+        else spec
+        for key, spec in specs.items()
+    }
 
 
 def _opened(axes: slice, spec: Any) -> Any:

@@ -22,11 +22,13 @@ _descriptions: weakref.WeakKeyDictionary[Executable, tuple[object, FunctionRepor
 
 
 def report_of(blank: FunctionReport, state: SessionState, options: Options) -> FunctionReport:
-    report = blank
+    report, standing = blank, state.standing
     if state.executable is not None:
         was_compared = options.verify and all(each.id != "not-verified" for each in state.findings)
         report = _described(blank, state, was_compared)
-    findings = (*filter(None, [state.standing]), *report.findings, *state.findings)
+        # A plan that leaves nothing to XLA was no choice.
+        standing = standing if state.executable.regions else None
+    findings = (*filter(None, [standing]), *report.findings, *state.findings)
     return dataclasses.replace(
         report, findings=findings, startup_seconds=state.startup_seconds, timings=state.timings
     )

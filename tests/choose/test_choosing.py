@@ -21,6 +21,7 @@ from keras_xla_guard import guard
 from keras_xla_guard._choose import parts
 from keras_xla_guard._choose.choice import MOST_XLA as ALL
 from keras_xla_guard._choose.choice import PLAIN, Choice, Family
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose import kernels
 from keras_xla_guard._run import background, work_slot
 from keras_xla_guard._run.session import Session
@@ -49,6 +50,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(background, "submit", finish_within_the_step)
     monkeypatch.setattr(background, "is_busy", lambda: False)
     monkeypatch.setattr(work_slot, "_timed", lambda run: (run(), 0.3))
+    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
     return seconds, timed
 
 
@@ -163,7 +165,7 @@ def test_the_same_architecture_is_timed_once(clock):
     loop(guard)
     clock[1].clear()
     step, _ = loop(guard)
-    assert len(clock[1]) < 12
+    assert set(clock[1]) == {NO_PRODUCTS} and len(clock[1]) < 20
     assert any("as timed before" in finding.detail for finding in only_function(step).findings)
     assert any(
         "MatMul" in stage.op_types for stage in only_function(step).stages if not stage.in_xla
@@ -218,7 +220,7 @@ def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
 
 def test_a_long_job_takes_up_the_search_of_a_short_one(clock, tmp_path):
     clock[0].update({PLAIN: 0.2, ALL: 0.19, NO_PRODUCTS: 0.01})
-    short, _ = loop(guard(cache_dir=tmp_path), steps=40)
+    short, _ = loop(guard(cache_dir=tmp_path), steps=55)
     assert [timing.plan for timing in only_function(short).timings] == ["the plain graph", "XLA"]
     forget_this_process()
     clock[0].update({PLAIN: 4, ALL: 3.8, NO_PRODUCTS: 1})

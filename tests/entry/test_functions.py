@@ -172,3 +172,21 @@ def test_a_bug_at_run_time_stays_the_users():
 def test_a_bug_in_tracing_stays_the_users():
     with pytest.raises(ValueError, match="(?s)Dimensions must be equal.*XLA is not the cause"):
         guard(lambda x: x @ x)(X)
+
+
+def test_a_function_that_asked_for_xla_still_gives_its_compiler_ir():
+    class Scaler:
+        @guard
+        @tf.function(jit_compile=True)
+        def scale(self, x):
+            return tf.tanh(x) * 2
+
+    scaler = Scaler()
+    for function in (scaler.scale, guard(tf.function(lambda x: tf.tanh(x), jit_compile=True))):
+        assert "tanh" in function.experimental_get_compiler_ir(tf.ones(2))("hlo")
+
+
+def test_a_plan_with_nothing_in_xla_is_not_called_a_choice():
+    function = guard(tf.function(lambda text: tf.strings.upper(text), jit_compile=True))
+    assert function(tf.constant("a")) == "A"
+    assert "plan-chosen" not in ids(function) and not only_function(function).regions

@@ -132,6 +132,20 @@ def test_a_function_keeps_its_tables_assets_and_variables(tmp_path):
     }
 
 
+def test_a_request_has_the_keys_of_a_dict(tmp_path):
+    class Scorer(keras.Model):
+        def call(self, inputs):
+            return tf.tanh(inputs["input_ids"]) * inputs["Sepal length"]
+
+    batch, model = {"input_ids": normal(4, 3), "Sepal length": normal(4, 1)}, Scorer()
+    exported(model, tmp_path, batch)
+    loaded = tf.saved_model.load(str(tmp_path))
+    signature = loaded.signatures["serving_default"]
+    request = {key.replace(" ", "_"): tf.constant(value) for key, value in batch.items()}
+    assert_close(signature(**request)["output_0"], model(batch))
+    assert_close(loaded.serve(batch), model(batch))
+
+
 def test_sizes_that_depend_on_the_data(tmp_path):
     table = tf.Variable(normal(9, 4))
 
