@@ -39,7 +39,7 @@ class Recall:
         with self._lock:
             self.entry = change(self.entry)
             memory.remember(self._key, self._architecture, self.entry)
-            if self._folder and self.entry != self._on_disk:
+            if self._folder and self.entry != (self._on_disk or Entry()):
                 self._on_disk = self.entry
                 try:
                     store.save(self._key, self.entry, self._folder)

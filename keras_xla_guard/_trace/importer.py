@@ -25,7 +25,7 @@ from keras_xla_guard._graph.optionals import separate_optionals
 from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
 from keras_xla_guard._trace.colocation import colocate
-from keras_xla_guard._trace.fetches import fetch_after_earlier_updates
+from keras_xla_guard._trace.fetches import order_updates_around_fetches
 from keras_xla_guard._trace.layers import LayerIndex, saved_layers
 from keras_xla_guard._trace.scan import CALLS, Scan, called_names, scan
 
@@ -50,7 +50,7 @@ def import_graph(
         prune_branches,
         separate_optionals,
         prune_branches,
-        fetch_after_earlier_updates,
+        order_updates_around_fetches,
     ):
         tidying(graph)
     return graph

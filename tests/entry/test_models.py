@@ -72,8 +72,9 @@ def test_every_kind_of_input(kind):
 
 
 @pytest.mark.core
-def test_data_of_unknown_length_leaves_counters_and_seeds_as_plain_does():
-    signature = tf.TensorSpec([None, 4]), tf.TensorSpec([None, 1])
+@pytest.mark.parametrize("batch_size", [None, len(X)])
+def test_data_of_unknown_length_leaves_counters_and_seeds_as_plain_does(batch_size):
+    signature = tf.TensorSpec([batch_size, 4]), tf.TensorSpec([batch_size, 1])
     data = tf.data.Dataset.from_generator(lambda: [(X, Y)] * 2, output_signature=signature)
     train_both(lambda: small_model(layers.Dropout(0.5)), lambda model: model.fit(data, **FIT))
 

@@ -58,9 +58,9 @@ def test_a_callback_sees_a_variable_as_its_control_edges_say():
     assert seen == [0.0] * 3 and float(weight) == 7
 
 
-@pytest.mark.parametrize("steps", [2, 4])
-def test_the_last_batches_of_an_epoch_are_applied(steps):
-    x, y = normal(40, 4), normal(40, 1)
+@pytest.mark.parametrize("steps, examples", [(2, 40), (4, 40), (4, 43)])
+def test_the_last_batches_of_an_epoch_are_applied(steps, examples):
+    x, y = normal(examples, 4), normal(examples, 1)
     train_both(
         lambda: small_model(keras.layers.Dropout(0.3), steps_per_execution=steps),
         lambda model: model.fit(x, y, 8, epochs=2, verbose=0, shuffle=False),
@@ -132,6 +132,6 @@ def test_a_misread_graph_is_noticed_and_the_users_function_runs(monkeypatch):
         for node in graph.nodes:
             node.op = "Cos" if node.op == "Sin" else node.op
 
-    monkeypatch.setattr(importer, "fetch_after_earlier_updates", misread)
+    monkeypatch.setattr(importer, "order_updates_around_fetches", misread)
     guarded = run_both(lambda x: tf.sin(x) * np.float32(2), normal(3), rtol=0, atol=0)
     assert ids(guarded) == {"guard-fault"}
