@@ -158,7 +158,11 @@ class GuardedFunction:
                 session.record(call, route, outputs)
         else:
             plain = Route(session.fallback(call, route.choice, signal), PLAIN)
-            outputs = _take(plain, traced.trace, call.inputs)
+            try:
+                outputs = _take(plain, traced.trace, call.inputs)
+            except tf.errors.OpError:
+                session.note_refused_batch()
+                raise
             if isinstance(signal.cause, Exception):
                 session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
         self._publish(traced, session)

@@ -29,7 +29,7 @@ class Monitor:
         return is_worth_another_look(self._held_back)
 
     def forgive(self) -> None:
-        """The plan has changed, so XLA deserves a fresh start."""
+        """The plan has changed, or the batch was at fault, so XLA deserves a fresh start."""
         self._backoff, self._held_back = Backoff(), 0
 
     def plain_steps_ahead(self, steps: int) -> int:

@@ -152,6 +152,11 @@ class Session:
                     return self._plans.checked_plain
         return self._plans.plain
 
+    def note_refused_batch(self) -> None:
+        """Plain has raised an error for a step that was held back, so XLA has cost it little."""
+        with self._lock:
+            self._monitor.forgive()
+
     def end_job(self) -> None:
         """The job is over, so the state says where the choice stands, settled or not."""
         with self._working():

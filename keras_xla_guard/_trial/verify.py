@@ -46,6 +46,8 @@ from keras_xla_guard._trial.varying import foreseen_keys, is_worth_splitting, va
 from keras_xla_guard._trial.whole_step import PlainStep, WholeStep, can_be_replayed
 
 _NAN_WITHOUT_AN_OP = "XLA gave a NaN or an infinity in one step, which therefore ran plain."
+# A rule's condition that fails on this many batches from the start does not suit the data.
+_CHANCES_OF_A_CONDITION = 2
 
 
 class Depth(enum.Enum):
@@ -407,7 +409,10 @@ class _Verification:
         if not failure.may_be_chance or (fault is Fault.UNMET_CONDITION and self._is_recheck):
             return True
         self._update(region, chance_failures=self._history[region].chance_failures + 1)
-        return self._history[region].chance_failures >= self._request.chances
+        chances = self._request.chances
+        if fault is Fault.UNMET_CONDITION:
+            chances = min(chances, _CHANCES_OF_A_CONDITION)
+        return self._history[region].chance_failures >= chances
 
     def _fail(self, region: Region, key: ShapeKey, failure: Failed) -> None:
         if not self._is_certain(region, failure):

@@ -231,3 +231,12 @@ def test_alone_it_keeps_a_fully_masked_softmax_equal_to_plain(without_rules):
         rtol=1e-4,
     )
     assert only_function(guarded).verified
+
+
+def test_batches_that_plain_refuses_take_no_other_step_out_of_xla(held_back):
+    guarded = guard(lambda ids: tf.gather(MILD, ids) * 2, mode="xla")
+    for _ in range(8):
+        assert_close(guarded(tf.constant([1])), MILD[1:2] * 2)
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            guarded(tf.constant([7]))
+    assert len(held_back) == 8  # Each was tried in XLA, so there was no pause.
