@@ -77,7 +77,8 @@ def layers_being_called() -> list[Any]:
     frame: FrameType | None = sys._getframe(1)
     kinds = keras_adapters.layer_types()
     while frame is not None:
-        if frame.f_code.co_name == "__call__":
+        # In older releases AutoGraph converts Keras 2's own code, and so renames it.
+        if frame.f_code.co_name in ("__call__", "tf____call__"):
             layer = frame.f_locals.get("self")
             if isinstance(layer, kinds):
                 layers.setdefault(id(layer), layer)
