@@ -222,7 +222,7 @@ EXPLANATIONS = [
         "large exponent",
         "The gradient takes a large number that has been rounded as an exponent, in both results",
         lambda d: d.probe.is_gradient and d.batch.kind in _EXTREME and np.isfinite(d.xla),
-        "Asinh, CumulativeLogsumexp",
+        "Acosh, Asinh, CumulativeLogsumexp",
     ),
     Explanation(
         "no variance",
