@@ -200,7 +200,8 @@ class GuardedFunction:
         outlook = self.step.outlook() if self.options.mode == "auto" else Outlook()
         share = traced.calls / max(self._calls - traced.calls_before, traced.calls)
         # One call of a later trace says nothing of how often it will come.
-        share *= traced.calls > 1 or not traced.calls_before
+        if traced.calls_before and traced.calls <= 1:
+            return Outlook(outlook.job)
         return dataclasses.replace(outlook, steps_left=outlook.steps_left * share)
 
     def _publish(self, traced: _Traced, session: Session) -> None:

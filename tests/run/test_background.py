@@ -92,6 +92,23 @@ def test_a_callback_that_may_stop_makes_the_length_unknown(monkeypatch):
     assert not outlooks[-1].is_exact and ids(model) == {"too-short"}
 
 
+def test_a_second_shape_does_not_make_a_long_job_too_short(caplog):
+    def batches():
+        yield from ((normal(2, length, 4), normal(2, length, 1)) for length in (3, 5, 7, 9))
+
+    spec = (tf.TensorSpec((2, None, 4)), tf.TensorSpec((2, None, 1)))
+    data = tf.data.Dataset.from_generator(batches, output_signature=spec)
+    model = keras.Sequential([keras.Input((None, 4)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+    logs = []
+    spy = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: logs.append(caplog.text)
+    )
+    # The data runs out long before that, which nothing could know.
+    guard(model).fit(data, steps_per_epoch=10**8, verbose=0, callbacks=[spy])
+    assert "too-short" not in logs[3]
+
+
 MID_COMPILE = """
     import atexit, os, signal, sys, threading, time
     import tensorflow as tf
