@@ -25,7 +25,8 @@ from benchmarks.results import Settings
 # Long enough that no contender gets to the end, and that compiling is worth the guard's while.
 _PLANNED_STEPS = 10_000_000
 _WARM_UP_STEPS = 3
-_STEPS_BETWEEN_REPORTS = 10
+_CYCLES_BETWEEN_REPORTS = 10
+_IDLE_SECONDS = 0.05
 _LOGICAL_GPU_MEGABYTES = 1024
 
 
@@ -81,10 +82,7 @@ class _Clock(keras.callbacks.Callback):
 
     # A hook at the end of a batch would make Keras wait for a GPU on every step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        try:
-            next(self._turns)
-        except StopIteration:
-            self.model.stop_training = self.model.stop_predicting = True
+        next(self._turns)
 
     on_predict_batch_begin = on_train_batch_begin
 
@@ -104,15 +102,18 @@ class _Clock(keras.callbacks.Callback):
         while self._pipe.recv() == "round":
             yield from self._round()
         self._pipe.send(self._last_words(notes))
+        # The parent ends this process. A callback that stopped the job would make its length
+        # unknown, and the guard could then still be waiting to compile when the rounds start.
+        self._pipe.recv()
 
     def _settle(self) -> Iterator[None]:
         deadline = time.perf_counter() + self._settings.settle_seconds
         spent = None
         for step in range(self._settings.settle_steps):
-            if step % _STEPS_BETWEEN_REPORTS == 0:
+            if step % (_CYCLES_BETWEEN_REPORTS * self._workload.cycle) == 0:
                 # Each trace of the step chooses for itself, so one choice may not be the last.
                 before, spent = spent, [each.startup_seconds for each in self._report().functions]
-                if spent == before and self._found("plan-chosen"):
+                if spent == before and self._found("plan-chosen") and _is_idle():
                     return
             if time.perf_counter() > deadline:
                 return
@@ -160,6 +161,13 @@ class _Clock(keras.callbacks.Callback):
         ):
             message["error"] = "the loss is not finite"
         return message
+
+
+def _is_idle() -> bool:
+    """False while another thread compiles a further shape, which would slow every contender."""
+    before = time.process_time()
+    time.sleep(_IDLE_SECONDS)
+    return time.process_time() - before < _IDLE_SECONDS / 2
 
 
 def _set_up_devices(replicas: int) -> tf.distribute.Strategy:

@@ -14,7 +14,7 @@ class Settings:
     rounds: int = 5
     round_seconds: float = 0.3
     # The longest that the guard may go on choosing a plan before the rounds start.
-    settle_steps: int = 3000
+    settle_steps: int = 10_000
     settle_seconds: float = 300.0
     timeout: float = 600.0
 
