@@ -16,6 +16,8 @@ _COLOURS = {
     "auto-cluster": "#e69f00",
     "guard": "#0072b2",
     "guard-xla": "#56b4e9",
+    "guard-unverified": "#009e73",
+    "guard-other": "#cc79a7",
 }
 
 
