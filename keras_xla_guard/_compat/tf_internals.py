@@ -6,7 +6,6 @@ If a release has moved one of the modules, `MISSING` says which, and the guard r
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -175,9 +174,9 @@ def resource_identity(handle: tf.Tensor) -> str:
     return handle._summarize_value()
 
 
-def keep_runtime_alive() -> None:
-    """For a thread that is still inside it as the interpreter shuts down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context.context()))
+def runtime() -> object:
+    """The object that owns TensorFlow's devices, kernels and thread pools."""
+    return context.context()
 
 
 def anonymous_name() -> str:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
-import ctypes
 import os
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._run import shutdown
 
 # Work that is nearly done is waited for, which is the tidiest way out.
 _GRACE_SECONDS = 0.2
@@ -43,6 +41,8 @@ class _Worker:
         return future
 
     def _serve(self) -> None:
+        if shutdown.CAN_LEAVE_A_THREAD_RUNNING:
+            shutdown.block_this_thread_at_exit()
         while True:
             self._run(*self._queue.get())
 
@@ -56,27 +56,10 @@ class _Worker:
 
     def stop(self) -> None:
         self._is_exiting = True
-        if not self._busy.acquire(timeout=_GRACE_SECONDS) and not _skip_destructors():
+        if not shutdown.CAN_LEAVE_A_THREAD_RUNNING:
             self._busy.acquire()
-
-
-def _skip_destructors() -> bool:
-    """Lets Python finish as usual, and then ends the process with its status at once.
-
-    C++ destructors would tear XLA down under the running compilation, and the process would crash.
-    Returns False where the C library has no way to arrange that.
-    """
-    libc = ctypes.CDLL(None) if os.name == "posix" else None
-    if libc is None or not hasattr(libc, "on_exit"):
-        return False
-    tf_internals.keep_runtime_alive()
-    # The thread keeps the script's globals alive, and with them any file that it has left open.
-    # Python clears them, and so flushes that file, only if their module is alive too.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(sys.modules["__main__"]))
-    # These run in reverse order, and before every destructor that was registered earlier.
-    libc.on_exit(ctypes.cast(libc["_exit"], ctypes.c_void_p), None)
-    libc["__cxa_atexit"](ctypes.cast(libc.fflush, ctypes.c_void_p), None, None)
-    return True
+        elif not self._busy.acquire(timeout=_GRACE_SECONDS):
+            shutdown.skip_destructors()
 
 
 def submit(work: Callable[[], Any]) -> Future[Any]:

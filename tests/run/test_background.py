@@ -149,3 +149,29 @@ def test_a_script_that_ends_in_mid_compile_exits_cleanly(ending, status, tmp_pat
     printed = run_python(f"{MID_COMPILE}    {ending}", tmp_path / "log", status=status)
     assert "handlers ran" in printed and "Steps are running" in printed
     assert (tmp_path / "log").read_text() == "flushed"
+
+
+def test_a_thread_that_returns_from_tensorflow_during_shutdown_does_not_abort():
+    script = """
+        import json, sys, threading, time
+        import tensorflow as tf
+        from keras_xla_guard._run import background
+
+        def build_graphs_for_ever():
+            while True:
+                with tf.Graph().as_default() as graph:
+                    tf.constant(1.0)
+                graph.as_graph_def()
+                started.set()
+
+        class SlowToDelete:
+            def __del__(self, sleep=time.sleep, write=sys.stdout.write):
+                sleep(0.5)
+                write("shutdown went on")
+
+        started, json.lingering = threading.Event(), SlowToDelete()
+        background.submit(build_graphs_for_ever)
+        started.wait()
+        sys.exit(3)
+    """
+    assert "shutdown went on" in run_python(script, status=3)
