@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._run import shutdown
+from keras_xla_guard._compat import shutdown
 
 # Work that is nearly done is waited for, which is the tidiest way out.
 _GRACE_SECONDS = 0.2
