@@ -49,7 +49,7 @@ def build_program(
     if layout is Layout.ATOMIC and len(units) == len(regions) == 1:
         (region,) = regions.values()
         if set(graph.results) <= set(region.plan.outputs):
-            return Program(_launching(graph, region), region.launch, False, can_fail)
+            return Program(_launching(graph, region), region.xla, False, can_fail)
     assembler = Assembler(plan, regions, host, layout, prepared.devices)
     program = assembler.assemble(graph)
     on_host = Builder(program.nodes, device=host)
@@ -68,16 +68,16 @@ def build_program(
 
 
 def _launching(graph: Graph, region: Region) -> FlatCall:
-    """Runs a step that is one region through the function that its trial has set up.
+    """Runs a step that is one region with no graph around it.
 
-    TensorFlow reads a region several times over for each function that calls it, which would add
-    a tenth to the start-up of a large model.
+    A graph would double the time of a tiny step. TensorFlow also reads a region several times over
+    for each function that calls it, which would add a tenth to the start-up of a large model.
     """
     arguments = {Value(arg): index for index, arg in enumerate(graph.args)}
     outputs = {value: index for index, value in enumerate(region.plan.outputs)}
     taken = [arguments[region.inputs[index]] for index in region.lowered.used]
     given = [*(outputs[value] for value in graph.results), -1]
-    launch, parameters = region.launch.call, region.parameters
+    launch, parameters = region.launch, region.parameters
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         results = launch([inputs[index] for index in taken] + parameters)

@@ -81,8 +81,8 @@ class Region:
         return Function(self.definition)
 
     @functools.cached_property
-    def launch(self) -> Function:
-        return launcher(self.xla, self.lowered.graph.args, self.plan.colour.device)
+    def launch(self) -> FlatCall:
+        return launcher(self.xla, self.plan.colour.device)
 
     @functools.cached_property
     def plain(self) -> Function:

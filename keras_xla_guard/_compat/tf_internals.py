@@ -16,7 +16,7 @@ MISSING = ""
 try:
     from tensorflow.core.framework import attr_value_pb2, function_pb2
     from tensorflow.python import pywrap_tfe
-    from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.eager import context, core, execute, record
     from tensorflow.python.framework import config, kernels, op_callbacks, op_def_registry
     from tensorflow.python.framework.func_graph import FuncGraph
     from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
@@ -152,6 +152,23 @@ def function_caller(name: str, output_count: int, optimized: bool) -> FlatCall:
         options["config_proto"] = settings.SerializeToString(deterministic=True)
     attrs = tuple(item for pair in options.items() for item in pair)
     return lambda inputs: execute.quick_execute(encoded, output_count, inputs, attrs, runtime) or []
+
+
+def xla_caller(name: str, output_count: int, device: str) -> FlatCall:
+    """Launches a function that must be compiled, as `jit_compile=True` does: with no graph around
+    it, and so with no executor to hand the call to another thread.
+    """
+    runtime, encoded = context.context(), name.encode()
+
+    def launch(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        try:
+            return pywrap_tfe.TFE_Py_Execute(
+                runtime._handle, device, encoded, inputs, None, output_count
+            )
+        except core._NotOkStatusException as status:
+            raise core._status_to_exception(status) from None
+
+    return launch
 
 
 def call_options() -> dict[str, Any]:

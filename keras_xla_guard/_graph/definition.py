@@ -61,6 +61,8 @@ class Definition:
         )
         if self.form.is_compiled:
             node.set_attr(attributes.MUST_COMPILE, encode("bool", True))
+            # An eager call has this attribute, and XLA's cache has the attributes in its key.
+            node.attrs["f"].func.attr[attributes.MUST_COMPILE].b = True
         return node
 
 

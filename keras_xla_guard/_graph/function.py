@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.definition import Definition, define
-from keras_xla_guard._graph.ir import Graph, Node, Value
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._graph.definition import Definition
 
 
 class Function:
@@ -33,14 +32,9 @@ class Function:
         return self.call(inputs)
 
 
-def launcher(function: Function, args: Sequence[Node], device: str) -> Function:
-    """Calls `function` as a node of a graph does, so that both share XLA's executables."""
-    graph = Graph([arg.copy([], []) for arg in args], [], [])
-    inputs = [Value(arg) for arg in graph.args]
-    graph.results = function.definition.call_node(
-        Builder(graph.nodes, device=device), inputs
-    ).outputs
-    return Function(define(graph, "launch"), optimized=False, calls=[function])
+def launcher(function: Function, device: str) -> FlatCall:
+    """Runs a function of the compiled form in XLA. The caller keeps `function` alive."""
+    return tf_internals.xla_caller(function.name, len(function.definition.result_dtypes), device)
 
 
 def _remove(names: list[str]) -> None:

@@ -21,7 +21,7 @@ def check_installation(device: str, message: str = "") -> None:
     graph = template(_tiny_function, (Operand(tf.float32, (2,)),))
     try:
         function = Function(define(graph, "probe", Form.COMPILED))
-        launcher(function, graph.args, device)([tf.constant([1.0, 2.0])])
+        launcher(function, device)([tf.constant([1.0, 2.0])])
     except tf.errors.ResourceExhaustedError:
         return
     except tf.errors.OpError as error:

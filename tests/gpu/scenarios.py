@@ -119,16 +119,16 @@ def step_with_a_flag_waits_once():
 
 
 def missing_compiler_is_no_ops_fault():
-    attempts, make = [], tf_internals.function_caller
+    attempts, make = [], tf_internals.xla_caller
 
     def counting(name, *arguments):
         call = make(name, *arguments)
-        return lambda inputs: (attempts.extend([name] * ("launch" in name)), call(inputs))[1]
+        return lambda inputs: (attempts.append(name), call(inputs))[1]
 
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.object(planner, "work_in", lambda *_: 100),
-        mock.patch.object(tf_internals, "function_caller", counting),
+        mock.patch.object(tf_internals, "xla_caller", counting),
         tf.device(GPU),
     ):
         guarded = xla(lambda x: tf.reshape(x, [-1]), cache_dir=cache)

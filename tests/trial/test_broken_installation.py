@@ -15,18 +15,14 @@ X, Y = normal(10, 4), normal(10, 1)
 
 @pytest.fixture
 def break_xla(monkeypatch):
-    attempts, make = [], tf_internals.function_caller
+    attempts = []
 
     def install(message):
         def fail(inputs):
             attempts.append(message)
             raise tf.errors.InternalError(None, None, message)
 
-        monkeypatch.setattr(
-            tf_internals,
-            "function_caller",
-            lambda name, *rest: fail if "launch" in name else make(name, *rest),
-        )
+        monkeypatch.setattr(tf_internals, "xla_caller", lambda *_: fail)
         return attempts
 
     return install

@@ -39,8 +39,9 @@ class Injector:
 
     def __init__(self, monkeypatch):
         self.places, self.target, self.error = {}, None, None
-        caller = tf_internals.function_caller
-        monkeypatch.setattr(tf_internals, "function_caller", lambda *a: self.watched(caller(*a)))
+        for name in ("function_caller", "xla_caller"):
+            caller = getattr(tf_internals, name)
+            monkeypatch.setattr(tf_internals, name, lambda *a, c=caller: self.watched(c(*a)))
         for owner, name in (
             (tf_internals, "add_function"),
             (tf_internals, "run_op"),
