@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -109,6 +110,20 @@ def _content(cell: Any) -> Any:
         return None
 
 
+def step_on_fetched_batch(step_function: Any) -> Any:
+    """The `tf.function` for one batch, if Keras's `step_function` fetches that eagerly, or None.
+
+    Older releases fetch inside the graph, so that their step has other shapes and other traces.
+    """
+    code = getattr(step_function, "__code__", None)
+    if code is None or not is_trainer_file(code.co_filename):
+        return None
+    if "get_next_as_optional" not in code.co_names or "one_step_on_data" not in code.co_freevars:
+        return None
+    cell = step_function.__closure__[code.co_freevars.index("one_step_on_data")]
+    return next(iter(tf_functions_in(_content(cell))), None)
+
+
 def is_trainer_file(filename: str) -> bool:
     return filename.replace("\\", "/").endswith(_TRAINER_FILES)
 
@@ -128,6 +143,8 @@ class Loop(NamedTuple):
     batches_done: int
     # The running one included.
     epochs_left: int
+    # Keras 3's source of iterators.
+    epoch_iterator: Any
 
 
 def running_loops() -> list[Loop]:
@@ -140,6 +157,13 @@ def running_loops() -> list[Loop]:
     return loops
 
 
+def calling_loop() -> Loop | None:
+    """The loop that has itself called the function that asks, or None."""
+    frame = sys._getframe(2)
+    is_loop = frame.f_code.co_name in _LOOPS and is_trainer_file(frame.f_code.co_filename)
+    return _loop(frame.f_code.co_name, frame.f_locals) if is_loop else None
+
+
 def _loop(method: str, names: Mapping[str, Any]) -> Loop:
     batches = keras_adapters.adapter_for(names.get("self")).batches(names)
     return Loop(
@@ -149,7 +173,24 @@ def _loop(method: str, names: Mapping[str, Any]) -> Loop:
         int(batches) if batches and batches > 0 else None,
         names.get("begin_step", names.get("step", 0)),
         names.get("epochs", 1) - names.get("epoch", 0),
+        names.get("epoch_iterator"),
     )
+
+
+def wrap_iterators(loop: Loop, wrap: Callable[[Any], Iterator[Any]]) -> None:
+    """Have `loop` read each iterator that it makes from now on through `wrap`."""
+    dataset = getattr(loop.epoch_iterator, "_distributed_dataset", None)
+    if isinstance(dataset, tf.data.Dataset):
+        loop.epoch_iterator._get_iterator = lambda: wrap(iter(dataset))
+
+
+def seconds_between_redraws(logger: Any) -> float | None:
+    """Those of a `ProgbarLogger`. None if its bar averages the logs, and so needs every batch's."""
+    bar = getattr(logger, "progbar", None)
+    if bar is None or getattr(logger, "verbose", 1) != 1:
+        return math.inf
+    # The bar ignores an update that comes a moment too soon.
+    return 1.1 * bar.interval if getattr(bar, "stateless_metrics", None) == set() else None
 
 
 def asked_for_xla(model: Any) -> bool:

@@ -7,7 +7,7 @@ takes longer than the whole step of a small model.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -41,10 +41,35 @@ class Shortcuts:
         # The kinds of call that have come before, and so have their trace.
         self._seen: set[Hashable] = set()
         self._known: dict[Hashable, _Shortcut | None] = {}
+        # By the kinds that callers of `call_like` have named.
+        self._named: dict[Hashable, _Shortcut] = {}
+        # The shortcut that was taken last, and the ids of its inputs.
+        self._latest: tuple[_Shortcut, list[int]] | None = None
 
     def forget(self) -> None:
         """A new trace may fit an old kind of call more closely."""
         self._known.clear()
+        self._named.clear()
+
+    def call_like(self, kind: Hashable, tensors: list[tf.Tensor], call: Callable[[], Any]) -> Any:
+        """Returns `call()`, which only calls the function on `tensors` in a way that `kind` fixes.
+
+        Once that has taken a shortcut, later calls of that kind leave out even `call`.
+        """
+        key = kind, self._context.make_function_context()
+        shortcut = self._named.get(key)
+        if shortcut is not None and not tf.config.functions_run_eagerly():
+            inputs = [tensors[place] for place in shortcut.places]
+            return shortcut.concrete._call_flat(inputs, shortcut.captured)
+        self._latest = None
+        result = call()
+        self._name_latest(key, tensors)
+        return result
+
+    def _name_latest(self, key: Hashable, tensors: list[tf.Tensor]) -> None:
+        latest, places = self._latest, {id(tensor): place for place, tensor in enumerate(tensors)}
+        if latest is not None and len(places) == len(tensors) and places.keys() >= set(latest[1]):
+            self._named[key] = latest[0]._replace(places=[places[each] for each in latest[1]])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[tf.Tensor] = []
@@ -58,6 +83,7 @@ class Shortcuts:
             shortcut = self._known[key] = self._find(args, kwargs, tensors)
         if shortcut is not None:
             inputs = [tensors[place] for place in shortcut.places]
+            self._latest = shortcut, list(map(id, inputs))
             return shortcut.concrete._call_flat(inputs, shortcut.captured)
         result = self._call(*args, **kwargs)
         if len(self._seen) >= _MOST_REMEMBERED:

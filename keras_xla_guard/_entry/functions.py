@@ -21,12 +21,16 @@ from keras_xla_guard._run.guarded_function import GuardedFunction
 from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._trace import layers, markers, strategies
 
-_GUARD = "_xla_guard"
+_GUARD, _SHORTCUTS = "_xla_guard", "_xla_guard_shortcuts"
 
 
 def guard_of(function: Any) -> GuardedFunction | None:
     is_function = isinstance(function, function_hooks.FunctionType)
     return vars(function).get(_GUARD) if is_function else None
+
+
+def shortcuts_of(function: Any) -> Shortcuts | None:
+    return vars(function).get(_SHORTCUTS) if guard_of(function) else None
 
 
 def take_tracing_arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +112,7 @@ def attach(function: Any, guard: GuardedFunction) -> None:
         function_hooks.on_each_trace(function, functools.partial(_redirect, guard.run))
         function_hooks.on_each_method(function, copies)
         function_hooks.on_each_clone(function, copies)
+        setattr(function, _SHORTCUTS, shortcuts)
         if guard.step.unguarded is Unguarded.XLA:
             function.experimental_get_compiler_ir = functools.partial(
                 _stock_compiler_ir, weakref.proxy(function)

@@ -10,7 +10,7 @@ from typing import Any
 
 from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry import functions, jobs
+from keras_xla_guard._entry import batch_hooks, feeding, functions, jobs
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
@@ -72,6 +72,13 @@ class _Maker:
             function = getattr(model, f"{self._step}_function", None)
             if function is not before:
                 self._attach(function, step_of(model, self._step))
+                fed = feeding.fed_directly(function, model, state.steps[self._step])
+                if fed is not function:
+                    setattr(model, f"{self._step}_function", fed)
+        if (loop := keras_internals.calling_loop()) is not None and not state.options.is_off:
+            batch_hooks.skip_unused(loop)
+            if loop.method == "predict":
+                feeding.feed_predictions_directly(loop)
         return result
 
     def _attach(self, function: Any, step: Step) -> None:

@@ -1,0 +1,99 @@
+"""Skips the batch hooks of a running Keras loop while no callback has any use for them.
+
+For each batch, Keras converts the logs and hands them to another thread, which takes as long as a
+small model's step. The loop itself is left to count, stop and end as it always does.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any
+
+import keras
+
+from keras_xla_guard._compat import keras_internals
+
+_MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
+# With `save_freq="epoch"`, their batch hooks do nothing.
+_SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
+
+
+def skip_unused(loop: keras_internals.Loop) -> None:
+    """It changes the loop's own list of callbacks, and only until the loop ends."""
+    callbacks, mode = loop.callbacks, _MODES[loop.method]
+    if type(callbacks) is not keras.callbacks.CallbackList:
+        return
+    hooks = _Hooks(callbacks, mode).by_name()
+    if vars(callbacks).keys().isdisjoint(hooks):
+        vars(callbacks).update(hooks)
+
+
+class _Hooks:
+    def __init__(self, callbacks: Any, mode: str) -> None:
+        self._callbacks, self._mode = weakref.proxy(callbacks), mode
+        self._begin, self._end = f"on_{mode}_batch_begin", f"on_{mode}_batch_end"
+        self._wants_begin = self._wants_end = True
+        self._bar_interval: float | None = None
+        self._next_redraw = 0.0
+        # The latest batch and its logs, if the progress bar has not had them.
+        self._unshown: tuple[int, Any] | None = None
+
+    def by_name(self) -> dict[str, Any]:
+        hooks = {self._begin: self._batch_begin, self._end: self._batch_end}
+        per_epoch = {"on_epoch_end": self._epoch_end} if self._mode == "train" else {}
+        return {**hooks, **per_epoch, f"on_{self._mode}_end": self._loop_end}
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        getattr(keras.callbacks.CallbackList, hook)(self._callbacks, *arguments)
+
+    def _batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch == 0:
+            self._look_at_callbacks()
+        if self._wants_begin:
+            self._call(self._begin, batch, logs)
+
+    def _batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._wants_end:
+            self._call(self._end, batch, logs)
+        elif self._bar_interval is not None:
+            self._unshown = batch, logs
+            if (now := time.perf_counter()) >= self._next_redraw:
+                self._next_redraw = now + self._bar_interval
+                self._show()
+
+    def _show(self) -> None:
+        unshown, self._unshown = self._unshown, None
+        if unshown is not None:
+            self._call(self._end, *unshown)
+
+    def _epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._show()
+        self._call("on_epoch_end", epoch, logs)
+
+    def _loop_end(self, logs: Any = None) -> None:
+        self._show()
+        for name in self.by_name():
+            delattr(self._callbacks, name)
+        self._call(f"on_{self._mode}_end", logs)
+
+    def _look_at_callbacks(self) -> None:
+        """Once in each epoch, since callbacks can add hooks and other callbacks."""
+        listed = self._callbacks.callbacks
+        bars = [each for each in listed if type(each) is keras.callbacks.ProgbarLogger]
+        intervals = [keras_internals.seconds_between_redraws(bar) for bar in bars]
+        self._wants_begin = any(self._overrides(each, "begin") for each in listed)
+        self._wants_end = None in intervals or any(
+            self._overrides(each, "end") for each in listed if not any(each is bar for bar in bars)
+        )
+        self._bar_interval = min((each for each in intervals if each is not None), default=None)
+        self._next_redraw = 0.0
+
+    def _overrides(self, callback: Any, edge: str) -> bool:
+        names = [f"on_{self._mode}_batch_{edge}", *[f"on_batch_{edge}"] * (self._mode == "train")]
+        is_idle = type(callback) in _SAVERS and getattr(callback, "save_freq", None) == "epoch"
+        harmless = type(callback) if is_idle else keras.callbacks.Callback
+        return any(
+            getattr(getattr(callback, name, None), "__func__", None) is not getattr(harmless, name)
+            for name in names
+        )

@@ -1,0 +1,182 @@
+"""The guard shortens Keras's loop around a step, and nothing may be able to tell."""
+
+import collections
+import gc
+import re
+import warnings
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import normal, small_model, train_both
+
+from keras_xla_guard import guard
+from keras_xla_guard._compat import keras_internals
+
+pytestmark = pytest.mark.core
+X, Y = normal(45, 4), normal(45, 1, seed=1)
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def of_unknown_length(x=X, y=Y):
+    return tf.data.Dataset.from_tensor_slices((x, y)).batch(4).filter(lambda *_: True)
+
+
+def use(model, *data, **options):
+    history = model.fit(*data, epochs=3, shuffle=False, verbose=0, **options).history
+    return history, model.evaluate(*data, verbose=0), model.predict(data[0], verbose=0)
+
+
+@pytest.mark.parametrize("mode", ["auto", "xla"])
+@pytest.mark.parametrize(
+    "data, options",
+    [
+        (lambda: (X, Y), {"batch_size": 4, "validation_split": 0.2}),
+        (lambda: (X, Y), {"batch_size": 4, "sample_weight": np.abs(Y[:, 0])}),
+        (lambda: (of_unknown_length(),), {}),
+        (lambda: (of_unknown_length(),), {"steps_per_epoch": 5}),
+    ],
+)
+def test_results_and_warnings_are_those_of_plain(data, options, mode):
+    def train(model):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = use(model, *data(), **options)
+        return results, sum("ran out of data" in str(each.message) for each in caught)
+
+    train_both(small_model, train, mode=mode)
+
+
+@pytest.mark.parametrize("nest", [lambda a, b: {"z": a, "a": b}, lambda a, b: (a, b), Pair])
+def test_inputs_of_one_shape_keep_their_places(nest):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, inputs):
+            first, second = (inputs["z"], inputs["a"]) if isinstance(inputs, dict) else inputs
+            return self.dense(first - 3 * second)
+
+    def build():
+        model = Model()
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    def train(model):
+        rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
+        return [use(model, rows.map(lambda x, y, f=f: (nest(x, f(x)), y))) for f in (abs, tf.sin)]
+
+    train_both(build, train)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end", "on_batch_end"])
+def test_a_hook_that_is_added_later_sees_each_batch_and_can_stop(hook, tmp_path):
+    def train(model):
+        seen = []
+
+        def look(batch, logs=None):
+            seen.append((batch, model.optimizer.iterations.numpy(), model.get_weights()[0]))
+            model.stop_training = batch == 7
+
+        class Late(keras.callbacks.Callback):
+            def on_epoch_end(self, epoch, logs=None):
+                setattr(self, hook, look)
+
+        # Its idle batch hook keeps Keras from calling the late one on another thread.
+        saver = keras.callbacks.ModelCheckpoint(str(tmp_path / "model.keras"))
+        model.fit(X, Y, 4, epochs=3, shuffle=False, verbose=0, callbacks=[Late(), saver])
+        assert [batch for batch, *_ in seen] == list(range(8))
+        return seen
+
+    train_both(small_model, train)
+
+
+def test_checkpoints_by_batch_are_all_written(tmp_path):
+    path = str(tmp_path / "{epoch}-{batch}.weights.h5")
+    saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=5)
+    guard(small_model()).fit(X, Y, 4, verbose=0, callbacks=[saver])
+    assert {each.name for each in tmp_path.iterdir()} == {"1-5.weights.h5", "1-10.weights.h5"}
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_the_progress_bar_ends_as_plains_does(verbose, capsys):
+    def train(model):
+        data = of_unknown_length()
+        model.fit(data, epochs=2, validation_data=data, verbose=verbose)
+        model.evaluate(data, verbose=verbose)
+        model.predict(data, verbose=verbose)
+        lines = [line.rpartition("\r")[2] for line in capsys.readouterr().out.split("\n")]
+        untimed = re.sub(r"\x1b\[\d+m|\d+[mu]?s\b", "", " ".join(lines))
+        numbers = [float(each) for each in re.findall(r"\d[\d.]*", untimed)]
+        assert numbers.count(12) >= 4
+        return numbers
+
+    train_both(small_model, train, atol=2e-4)
+
+
+def test_an_error_in_the_data_comes_after_the_same_steps():
+    def batches():
+        yield from ((X[:4], Y[:4]) for _ in range(9))
+        raise KeyError("no such file")
+
+    def train(model):
+        spec = tf.TensorSpec((4, 4)), tf.TensorSpec((4, 1))
+        with pytest.raises(tf.errors.OpError, match="no such file"):
+            model.fit(tf.data.Dataset.from_generator(batches, output_signature=spec), verbose=0)
+
+    assert train_both(small_model, train).optimizer.iterations.numpy() == 9
+
+
+def test_a_list_of_callbacks_is_left_as_it_was():
+    model = guard(small_model())
+    callbacks = keras.callbacks.CallbackList(add_history=True, model=model)
+    names = set(vars(callbacks))
+    model.fit(X, Y, 4, verbose=0, validation_data=(X, Y), callbacks=callbacks)
+    assert set(vars(callbacks)) == names and model.steps_per_execution == 1
+
+
+def test_unused_hooks_are_skipped(monkeypatch):
+    calls, kind = [], keras.callbacks.CallbackList
+    for name in ("on_train_batch_end", "on_test_batch_end", "on_predict_batch_end"):
+        monkeypatch.setattr(kind, name, lambda *arguments: calls.append(arguments))
+    use(guard(small_model()), X, Y, callbacks=[keras.callbacks.EarlyStopping("loss", patience=9)])
+    assert not calls
+
+
+def test_batches_are_fetched_with_one_op_and_the_iterator_ends_with_the_job(monkeypatch):
+    plain = small_model()
+    plain.make_train_function()
+    if keras_internals.step_on_fetched_batch(plain.train_function) is None:
+        pytest.skip("this Keras fetches inside the graph")
+    iterator = iter(of_unknown_length())
+    monkeypatch.delattr(type(iterator), "get_next_as_optional")
+    model = guard(small_model())
+    model.fit(X, Y, 4, verbose=0)
+    for _ in range(4):
+        model.train_function(iterator)
+    assert model.optimizer.iterations.numpy() == 16
+    alive = weakref.ref(iterator)
+    del iterator
+    gc.collect()
+    assert alive() is None
+
+
+def test_running_functions_eagerly_still_takes_effect():
+    class Spy(keras.layers.Layer):
+        def call(self, x):
+            eager.append(tf.executing_eagerly())
+            return x
+
+    eager, data = [], of_unknown_length(X[:44], Y[:44])
+    model = guard(small_model(Spy()))
+    model.fit(data, verbose=0)
+    eager.clear()
+    tf.config.run_functions_eagerly(True)
+    try:
+        model.fit(data, verbose=0)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert eager == [True] * 11
