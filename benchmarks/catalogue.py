@@ -19,6 +19,8 @@ class Workload:
     cycle: int = 1
     # A module from an optional extra.
     needs: str | None = None
+    # False for a model with strings, TensorFlow's own ops or its strategies.
+    runs_on_jax: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,24 +32,26 @@ class Contender:
     verify: bool = True
     # A checkout whose guard is measured in place of this one.
     checkout: str | None = None
+    steps_per_execution: int = 1
+    backend: str = "tensorflow"
 
 
 WORKLOADS = (
     Workload("text-transformer", "text_transformer"),
-    Workload("hashed-tabular", "hashed_tabular"),
+    Workload("hashed-tabular", "hashed_tabular", runs_on_jax=False),
     Workload("deepfm", "deepfm"),
     Workload("lstm", "lstm"),
     Workload("cnn", "cnn"),
     Workload("augmented-cnn", "augmented_cnn"),
-    Workload("masked-loss", "masked_loss"),
+    Workload("masked-loss", "masked_loss", runs_on_jax=False),
     Workload("changing-lengths", "changing_lengths", cycle=len(LENGTHS)),
     Workload("wide-dense", "wide_dense"),
     Workload("tiny-dense", "tiny_dense"),
     Workload("mobilenet", "mobilenet"),
     Workload("pretrained-minilm", "pretrained_minilm", needs="keras_hub"),
-    Workload("mirrored-deepfm", "deepfm", replicas=2),
+    Workload("mirrored-deepfm", "deepfm", replicas=2, runs_on_jax=False),
     Workload("predict-transformer", "text_transformer", call="predict"),
-    Workload("predict-tabular", "hashed_tabular", call="predict"),
+    Workload("predict-tabular", "hashed_tabular", call="predict", runs_on_jax=False),
     Workload("predict-cnn", "cnn", call="predict"),
 )
 
@@ -55,6 +59,9 @@ CONTENDERS = (
     Contender("plain"),
     Contender("stock-xla", jit_compile=True),
     Contender("auto-cluster", xla_flags="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"),
+    Contender("plain-32", steps_per_execution=32),
+    Contender("stock-xla-32", jit_compile=True, steps_per_execution=32),
+    Contender("jax", jit_compile=True, backend="jax"),
     Contender("guard", guard_mode="auto"),
     Contender("guard-xla", guard_mode="xla"),
 )

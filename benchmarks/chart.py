@@ -14,6 +14,9 @@ from benchmarks.results import Row
 _COLOURS = {
     "stock-xla": "#999999",
     "auto-cluster": "#e69f00",
+    "plain-32": "#555555",
+    "stock-xla-32": "#f0e442",
+    "jax": "#d55e00",
     "guard": "#0072b2",
     "guard-xla": "#56b4e9",
     "guard-unverified": "#009e73",
@@ -42,5 +45,7 @@ def draw(rows: Sequence[Row], contenders: Sequence[str], path: Path) -> None:
     axes.set_xlabel("Times as fast as the plain graph (†: see the table's notes)")
     axes.spines[["top", "right"]].set_visible(False)
     handles = [Patch(color=_COLOURS[name], label=name) for name in names]
-    figure.legend(handles=handles, loc="outside upper center", ncols=len(names), frameon=False)
+    figure.legend(
+        handles=handles, loc="outside upper center", ncols=min(len(names), 4), frameon=False
+    )
     figure.savefig(path, dpi=130)

@@ -5,6 +5,7 @@ Staying inside one call keeps Keras's per-call set-up out of the step times.
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import sys
@@ -49,6 +50,7 @@ def _run(pipe: Connection, workload: Workload, contender: Contender, settings: S
             job.loss,
             metrics=list(job.metrics),
             jit_compile=contender.jit_compile,
+            steps_per_execution=contender.steps_per_execution,
         )
     data = job.data if workload.call == "fit" else job.data.map(lambda inputs, _: inputs)
     data = data.cache().repeat().prefetch(2)
@@ -68,7 +70,7 @@ def _run(pipe: Connection, workload: Workload, contender: Contender, settings: S
 
 
 class _Clock(keras.callbacks.Callback):
-    """Runs `_script` between the steps: each of its `yield`s lets one step run."""
+    """Runs `_script` between the steps: each of its `yield`s lets one call run."""
 
     def __init__(
         self, pipe: Connection, workload: Workload, contender: Contender, settings: Settings
@@ -76,6 +78,7 @@ class _Clock(keras.callbacks.Callback):
         super().__init__()
         self._pipe, self._workload = pipe, workload
         self._contender, self._settings = contender, settings
+        self._steps_per_call = contender.steps_per_execution
         self._gpus = tf.config.list_logical_devices("GPU")
         self._started = time.perf_counter()
         self._turns = self._script()
@@ -89,7 +92,7 @@ class _Clock(keras.callbacks.Callback):
     def _script(self) -> Iterator[None]:
         yield
         first_step = self._now() - self._started
-        for _ in range(_WARM_UP_STEPS * self._workload.cycle):
+        for _ in range(math.ceil(_WARM_UP_STEPS * self._workload.cycle / self._steps_per_call)):
             yield
         notes = []
         if self._contender.guard_mode == "auto":
@@ -120,16 +123,20 @@ class _Clock(keras.callbacks.Callback):
             yield
 
     def _round(self) -> Iterator[None]:
-        yield  # Not timed: the other contenders have just had the caches.
+        if self._steps_per_call == 1:
+            yield  # Not timed: the other contenders have just had the caches.
         start, steps = self._now(), 0
         while steps == 0 or time.perf_counter() - start < self._settings.round_seconds:
-            for _ in range(self._workload.cycle):
+            for _ in range(math.ceil(self._workload.cycle / self._steps_per_call)):
                 yield
-                steps += 1
+                steps += self._steps_per_call
         self._pipe.send({"step": (self._now() - start) / steps})
 
     def _now(self) -> float:
-        if self._gpus:
+        if self._contender.backend == "jax":
+            jax = sys.modules["jax"]
+            jax.block_until_ready(jax.live_arrays())
+        elif self._gpus:
             tf.test.experimental.sync_devices()
         return time.perf_counter()
 

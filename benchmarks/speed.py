@@ -1,4 +1,4 @@
-"""Time Keras steps as the plain graph, stock XLA, auto-clustering and the guard.
+"""Time Keras steps with the guard, and with each switch that a user could flip instead.
 
 python -m benchmarks.speed --only lstm cnn --out results
 """

@@ -40,6 +40,9 @@ def measure(
     environment: dict[str, str] = {}
     try:
         for contender in contenders:
+            if contender.backend == "jax" and (reason := _why_not_on_jax(workload)):
+                row.results[contender.name] = Result(error=reason)
+                continue
             log = logs / f"{workload.name}.{contender.name}.log"
             players.append(_Player(context, workload, contender, settings, log))
             row.results[contender.name] = players[-1].result
@@ -57,10 +60,18 @@ def measure(
     return row, environment
 
 
+def _why_not_on_jax(workload: Workload) -> str:
+    if importlib.util.find_spec("jax") is None:
+        return 'it needs JAX: pip install -e ".[jax]"'
+    return "" if workload.runs_on_jax else "the model needs TensorFlow"
+
+
 class _Player:
     def __init__(
         self, context: Any, workload: Workload, contender: Contender, settings: Settings, log: Path
     ) -> None:
+        if contender.backend != "tensorflow":
+            context = process_context(fork=False)  # The server has imported Keras for TensorFlow.
         self.result = Result()
         self._timeout = settings.timeout
         self._pipe, theirs = context.Pipe()
@@ -108,6 +119,7 @@ def _child(
         os.dup2(file.fileno(), 2)
     # TensorFlow reads this when it first looks for devices, not when it is imported.
     os.environ["TF_XLA_FLAGS"] = contender.xla_flags
+    os.environ["KERAS_BACKEND"] = contender.backend
     from benchmarks.contender import serve
 
     serve(pipe, workload, contender, settings)

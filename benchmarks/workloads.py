@@ -174,7 +174,9 @@ class _TokensAndPositions(layers.Layer):
         self.positions = layers.Embedding(longest, width)
 
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
-        return self.tokens(tokens) + self.positions(tf.range(tf.shape(tokens)[1]))
+        is_jax = keras.backend.backend() == "jax"
+        places = keras.ops.arange(tokens.shape[1]) if is_jax else tf.range(tf.shape(tokens)[1])
+        return self.tokens(tokens) + self.positions(places)
 
 
 def _transformer_block(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
