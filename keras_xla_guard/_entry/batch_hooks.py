@@ -25,7 +25,9 @@ def skip_unused(loop: keras_internals.Loop) -> None:
     if type(callbacks) is not keras.callbacks.CallbackList:
         return
     hooks = _Hooks(callbacks, mode).by_name()
-    if vars(callbacks).keys().isdisjoint(hooks):
+    kind = type(callbacks)
+    is_unpatched = all(_is_written_in(getattr(kind, name), (kind,)) for name in hooks)
+    if is_unpatched and vars(callbacks).keys().isdisjoint(hooks):
         vars(callbacks).update(hooks)
 
 
@@ -49,13 +51,17 @@ class _Hooks:
 
     def _batch_begin(self, batch: int, logs: Any = None) -> None:
         if batch == 0:
+            self._next_redraw = 0.0
             self._look_at_callbacks()
         if self._wants_begin:
             self._call(self._begin, batch, logs)
+            self._look_at_callbacks()
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:
         if self._wants_end:
+            self._unshown = None
             self._call(self._end, batch, logs)
+            self._look_at_callbacks()
         elif self._bar_interval is not None:
             self._unshown = batch, logs
             if (now := time.perf_counter()) >= self._next_redraw:
@@ -78,22 +84,27 @@ class _Hooks:
         self._call(f"on_{self._mode}_end", logs)
 
     def _look_at_callbacks(self) -> None:
-        """Once in each epoch, since callbacks can add hooks and other callbacks."""
+        """Any hook that runs may add hooks and other callbacks, so this follows each."""
         listed = self._callbacks.callbacks
         bars = [each for each in listed if type(each) is keras.callbacks.ProgbarLogger]
         intervals = [keras_internals.seconds_between_redraws(bar) for bar in bars]
-        self._wants_begin = any(self._overrides(each, "begin") for each in listed)
-        self._wants_end = None in intervals or any(
-            self._overrides(each, "end") for each in listed if not any(each is bar for bar in bars)
-        )
         self._bar_interval = min((each for each in intervals if each is not None), default=None)
-        self._next_redraw = 0.0
-
-    def _overrides(self, callback: Any, edge: str) -> bool:
-        names = [f"on_{self._mode}_batch_{edge}", *[f"on_batch_{edge}"] * (self._mode == "train")]
-        is_idle = type(callback) in _SAVERS and getattr(callback, "save_freq", None) == "epoch"
-        harmless = type(callback) if is_idle else keras.callbacks.Callback
-        return any(
-            getattr(getattr(callback, name, None), "__func__", None) is not getattr(harmless, name)
-            for name in names
+        self._wants_begin = any(self._has_a_use(each, self._begin) for each in listed)
+        self._wants_end = None in intervals or any(
+            self._has_a_use(each, self._end) for each in listed
         )
+
+    def _has_a_use(self, callback: Any, hook: str) -> bool:
+        kind = type(callback)
+        saves_by_epoch = kind in _SAVERS and callback.save_freq == "epoch"
+        is_known = saves_by_epoch or kind is keras.callbacks.ProgbarLogger
+        owners = (keras.callbacks.Callback, *[kind] * is_known)
+        # A training hook calls its older name by default.
+        names = {hook, hook.replace("_train_", "_")}
+        return not all(_is_written_in(getattr(callback, name, None), owners) for name in names)
+
+
+def _is_written_in(method: Any, classes: tuple[type, ...]) -> bool:
+    """False also for a method that was patched onto one of those classes."""
+    module = getattr(method, "__globals__", {}).get("__name__")
+    return any(module == each.__module__ for each in classes)

@@ -2,7 +2,9 @@
 
 import collections
 import gc
+import inspect
 import re
+import sys
 import warnings
 import weakref
 
@@ -10,6 +12,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.callbacks import CallbackList
 from support import normal, small_model, train_both
 
 from keras_xla_guard import guard
@@ -133,18 +136,44 @@ def test_an_error_in_the_data_comes_after_the_same_steps():
 
 def test_a_list_of_callbacks_is_left_as_it_was():
     model = guard(small_model())
-    callbacks = keras.callbacks.CallbackList(add_history=True, model=model)
+    callbacks = CallbackList(add_history=True, model=model)
     names = set(vars(callbacks))
     model.fit(X, Y, 4, verbose=0, validation_data=(X, Y), callbacks=callbacks)
     assert set(vars(callbacks)) == names and model.steps_per_execution == 1
 
 
-def test_unused_hooks_are_skipped(monkeypatch):
-    calls, kind = [], keras.callbacks.CallbackList
-    for name in ("on_train_batch_end", "on_test_batch_end", "on_predict_batch_end"):
-        monkeypatch.setattr(kind, name, lambda *arguments: calls.append(arguments))
-    use(guard(small_model()), X, Y, callbacks=[keras.callbacks.EarlyStopping("loss", patience=9)])
-    assert not calls
+def test_unused_hooks_are_skipped():
+    def note_call(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename == inspect.getfile(CallbackList):
+            called.add(frame.f_code.co_name)
+
+    called, model = set(), guard(small_model())
+    use(model, X, Y)
+    sys.setprofile(note_call)
+    try:
+        use(model, X, Y, callbacks=[keras.callbacks.EarlyStopping("loss", patience=9)])
+    finally:
+        sys.setprofile(None)
+    assert "on_epoch_end" in called and not [name for name in called if "batch" in name]
+
+
+@pytest.mark.parametrize("kind", [keras.callbacks.Callback, keras.callbacks.History, CallbackList])
+def test_a_hook_that_is_patched_onto_a_class_sees_each_batch(kind, monkeypatch):
+    seen = []
+    monkeypatch.setattr(kind, "on_train_batch_end", lambda _, batch, logs: seen.append(batch))
+    guard(small_model()).fit(X, Y, 4, verbose=0)
+    assert set(seen) == set(range(12))
+
+
+def test_a_batch_hook_can_add_another():
+    class Adding(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 5:
+                self.on_train_batch_end = lambda batch, logs=None: seen.append(batch)
+
+    seen = []
+    guard(small_model()).fit(X, Y, 4, verbose=0, callbacks=[Adding()])
+    assert set(seen) >= set(range(5, 12))
 
 
 def test_batches_are_fetched_with_one_op_and_the_iterator_ends_with_the_job(monkeypatch):
