@@ -100,7 +100,7 @@ class _Hooks:
         is_known = saves_by_epoch or kind is keras.callbacks.ProgbarLogger
         owners = (keras.callbacks.Callback, *[kind] * is_known)
         # A training hook calls its older name by default.
-        names = {hook, hook.replace("_train_", "_")}
+        names = {hook, hook.replace("on_train", "on")}
         return not all(_is_written_in(getattr(callback, name, None), owners) for name in names)
 
 
