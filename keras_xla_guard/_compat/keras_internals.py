@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -151,20 +151,22 @@ def running_loops() -> list[Loop]:
     """Those on this thread's stack, innermost first."""
     loops, frame = [], sys._getframe(1)
     while frame.f_back is not None:
-        if frame.f_code.co_name in _LOOPS and is_trainer_file(frame.f_code.co_filename):
-            loops.append(_loop(frame.f_code.co_name, frame.f_locals))
+        if (loop := _loop_in(frame)) is not None:
+            loops.append(loop)
         frame = frame.f_back
     return loops
 
 
 def calling_loop() -> Loop | None:
     """The loop that has itself called the function that asks, or None."""
-    frame = sys._getframe(2)
-    is_loop = frame.f_code.co_name in _LOOPS and is_trainer_file(frame.f_code.co_filename)
-    return _loop(frame.f_code.co_name, frame.f_locals) if is_loop else None
+    return _loop_in(sys._getframe(2))
 
 
-def _loop(method: str, names: Mapping[str, Any]) -> Loop:
+def _loop_in(frame: FrameType) -> Loop | None:
+    method = frame.f_code.co_name
+    if method not in _LOOPS or not is_trainer_file(frame.f_code.co_filename):
+        return None
+    names = frame.f_locals
     batches = keras_adapters.adapter_for(names.get("self")).batches(names)
     return Loop(
         method,

@@ -22,10 +22,9 @@ _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 def skip_unused(loop: keras_internals.Loop) -> None:
     """It changes the loop's own list of callbacks, and only until the loop ends."""
     callbacks, mode = loop.callbacks, _MODES[loop.method]
-    if type(callbacks) is not keras.callbacks.CallbackList:
+    if (kind := type(callbacks)) is not keras.callbacks.CallbackList:
         return
     hooks = _Hooks(callbacks, mode).by_name()
-    kind = type(callbacks)
     is_unpatched = all(_is_written_in(getattr(kind, name), (kind,)) for name in hooks)
     if is_unpatched and vars(callbacks).keys().isdisjoint(hooks):
         vars(callbacks).update(hooks)

@@ -33,9 +33,8 @@ def fed_directly(function: Any, model: Any, guard: GuardedFunction) -> Any:
 
     def step_function(iterator: Any) -> Any:
         reader = reader_of(iterator)
-        if not (reader and reader.is_usable) or model.steps_per_execution != 1:
-            return function(iterator)
-        if guard.options.is_off:
+        is_left_to_keras = model.steps_per_execution != 1 or guard.options.is_off
+        if is_left_to_keras or not (reader and reader.is_usable):
             return function(iterator)
         tensors = reader.next_tensors()
         kind = reader.kind, *map(tf_internals.shape_tuple, tensors)
