@@ -64,8 +64,9 @@ class Containers:
         # For a container of containers, one of its items.
         self._inner: dict[Value, Value] = {}
         self._by_root: dict[Value, Container] = {}
-        graphs = graph.graphs()
-        nodes = [(g, node) for g in graphs for node in g.args + g.nodes if _has_a_variant(node)]
+        nodes = [(g, node) for g in graph.graphs() for node in g.args + g.nodes]
+        is_needed = tf.variant in {dtype for _, node in nodes for dtype in node.dtypes}
+        nodes = [(g, node) for g, node in nodes if _has_a_variant(node)] if is_needed else []
         for _, node in nodes:
             self._link(node)
         for inner, node in nodes:

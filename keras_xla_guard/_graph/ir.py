@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 )
+# A set, since comparing two dtypes is slow, and passes look at every value.
+HANDLES = frozenset({tf.resource, tf.variant})
 
 
 class Value(NamedTuple):
@@ -105,7 +108,7 @@ class Node:
     def is_stateful(self) -> bool:
         if self.bodies:
             return any(node.is_stateful for body in self.bodies for node in body.nodes)
-        return self.op != ARGUMENT and tf_internals.op_def(self.op).is_stateful
+        return _is_stateful(self.op)
 
     @property
     def has_effect(self) -> bool:
@@ -148,6 +151,11 @@ class Node:
         self.inputs = [value_of(value) for value in self.inputs]
         self.sizes = [value_of(value) for value in self.sizes]
         self.bucket = self.bucket and value_of(self.bucket)
+
+
+@functools.cache
+def _is_stateful(op_type: str) -> bool:
+    return op_type != ARGUMENT and tf_internals.op_def(op_type).is_stateful
 
 
 def argument(dtype: tf.DType, shape: Any = None, name: str = "arg") -> Node:

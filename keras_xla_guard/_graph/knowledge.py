@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from keras_xla_guard._graph.containers import Containers
-from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, is_invariant
+from keras_xla_guard._graph.ir import HANDLES, LOOPS, Graph, Node, Value, is_invariant
 from keras_xla_guard._graph.op_types import PYTHON_CALLS
 
 # An integer tensor of more elements than this is data, not a shape or a list of axes.
@@ -33,8 +33,12 @@ class Knowledge:
         for node in graph.nodes:
             if node.bodies:
                 self._enter(node)
-            else:
+            elif node.op in MEASURES or self._may_follow(node):
                 self._known.update(value for value in node.outputs if self._follows(value))
+
+    def _may_follow(self, node: Node) -> bool:
+        """A quick test that rules out most ops."""
+        return not node.inputs or node.inputs[0] in self._known or node.inputs[0].dtype in HANDLES
 
     def _enter(self, node: Node) -> None:
         for body in node.bodies:
@@ -47,7 +51,7 @@ class Knowledge:
 
     def _follows(self, value: Value) -> bool:
         node = value.node
-        if value.dtype in (tf.variant, tf.resource):
+        if value.dtype in HANDLES:
             return False
         if node.op in MEASURES:
             return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from keras_xla_guard import _host as host
 from keras_xla_guard._build.executable import Executable, compile_step
 from keras_xla_guard._cache.folder import plans_folder
 from keras_xla_guard._choose import candidates, memory
@@ -59,6 +60,7 @@ def make_ready(
         executable.program  # noqa: B018
     recall.update(lambda entry: entry.with_failures_of(executable.policy, executable.prepared))
     if verdict.approvals:
+        host.release_freed_memory()
         is_compared = request.depth is Depth.COMPARE and all(
             f.id != "not-verified" for f in verdict.findings
         )
