@@ -14,7 +14,7 @@ from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.kernels import has_plain_kernel
 from keras_xla_guard._diagnose.target import Devices, device_type
 from keras_xla_guard._graph.builder import Builder
-from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Value, argument
 from keras_xla_guard._partition.layout import Layout
@@ -43,13 +43,23 @@ class Program:
 def build_program(
     prepared: Prepared, plan: Plan, regions: Mapping[RegionPlan, Region], layout: Layout
 ) -> Program:
-    graph, host = prepared.graph, prepared.target.host
+    graph = prepared.graph
     can_fail = any(region.lowered.can_fail_in_a_step for region in regions.values())
     units = plan.schedules[graph]
     if layout is Layout.ATOMIC and len(units) == len(regions) == 1:
         (region,) = regions.values()
         if set(graph.results) <= set(region.plan.outputs):
             return Program(_launching(graph, region), region.xla, False, can_fail)
+    function, takes_tables = assemble_step(prepared, plan, regions, layout, Form.INLINABLE)
+    matters = takes_tables or (can_fail and layout is Layout.ATOMIC)
+    return Program(function.call, function, takes_tables, matters)
+
+
+def assemble_step(
+    prepared: Prepared, plan: Plan, regions: Mapping[RegionPlan, Region], layout: Layout, form: Form
+) -> tuple[Function, bool]:
+    """Returns the step's function, and whether that takes the gates' tables."""
+    graph, host = prepared.graph, prepared.target.host
     assembler = Assembler(plan, regions, host, layout, prepared.devices)
     program = assembler.assemble(graph)
     on_host = Builder(program.nodes, device=host)
@@ -62,9 +72,8 @@ def build_program(
         signal_between_devices(inner, assembler.placed)
     # Grappler would also optimise the plain form of every region, which may never run.
     optimized = any(is_heavy(node) for node in plan.outside)
-    function = Function(define(program, "step"), optimized=optimized, calls=assembler.calls)
-    matters = assembler.takes_tables or (can_fail and layout is Layout.ATOMIC)
-    return Program(function.call, function, assembler.takes_tables, matters)
+    function = Function(define(program, "step", form), optimized=optimized, calls=assembler.calls)
+    return function, assembler.takes_tables
 
 
 def _launching(graph: Graph, region: Region) -> FlatCall:

@@ -18,9 +18,9 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.target import is_present
 from keras_xla_guard._graph.cut import cut_out
-from keras_xla_guard._graph.definition import Form, define
+from keras_xla_guard._graph.definition import Definition, Form, define
 from keras_xla_guard._graph.function import Function, launcher
-from keras_xla_guard._graph.ir import Node, Value, written_handles
+from keras_xla_guard._graph.ir import Graph, Node, Value, written_handles
 from keras_xla_guard._graph.variables import copyable_variables, variable_dtypes
 from keras_xla_guard._partition.plan import RegionPlan
 from keras_xla_guard._rewrite.check_order import write_after_checks
@@ -54,8 +54,7 @@ class Region:
         if requirements.most_iterations is not None:
             cut_loops_short(self.graph, requirements.most_iterations)
         self.lowered = lower(self.graph, requirements)
-        setting = f"{tf_internals.compiler_setting()} {plan.colour.is_relaxed}"
-        self.definition = define(self.lowered.graph, "region", Form.COMPILED, setting)
+        self.definition = self.define_compiled(self.lowered.graph, "region")
         # These three go by position among the inputs.
         self.variable_dtypes = variable_dtypes(self.graph)
         written = written_handles(self.graph.nodes)
@@ -65,6 +64,10 @@ class Region:
             for index, value in enumerate(self.inputs)
             if index not in self.variable_dtypes and not value.shape.is_fully_defined()
         ]
+
+    def define_compiled(self, graph: Graph, label: str) -> Definition:
+        setting = f"{tf_internals.compiler_setting()} {self.plan.colour.is_relaxed}"
+        return define(graph, label, Form.COMPILED, setting)
 
     @functools.cached_property
     def copyable_variables(self) -> dict[int, tf.DType]:
@@ -148,14 +151,18 @@ class Region:
 
     def with_cached_code(self, run: Callable[[], Result]) -> Result:
         """For a call that may have XLA compile this region."""
-        cache, compiler = machine_code(), tf.version.GIT_VERSION + tf.__version__
-        return cache.compile(self.definition.name, compiler, run) if cache else run()
+        return with_cached_code(self.definition.name, run)
 
     def run_compiled(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], int]:
         """Returns the outputs, and the number of a check that has failed or else 0."""
         with self.compiling():
             *outputs, flag = self.launch(self.xla_inputs(inputs))
             return outputs, int(flag)
+
+
+def with_cached_code(name: str, run: Callable[[], Result]) -> Result:
+    cache, compiler = machine_code(), tf.version.GIT_VERSION + tf.__version__
+    return cache.compile(name, compiler, run) if cache else run()
 
 
 @contextlib.contextmanager

@@ -64,5 +64,9 @@ def _packer(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any]:
     if type(spec) is tuple:
         parts = [_packer(each) for each in spec]
         return lambda tensors: tuple([pack(tensors) for pack in parts])
+    if type(spec) is dict and all(type(name) is str for name in spec):
+        # `tf.nest` flattens a dict by its sorted keys, and keeps its own order.
+        named = [(name, _packer(spec[name])) for name in sorted(spec)]
+        return lambda tensors: {**spec, **{name: pack(tensors) for name, pack in named}}
     leaves = range(len(tf.nest.flatten(spec)))
     return lambda tensors: tf.nest.pack_sequence_as(spec, [next(tensors) for _ in leaves])

@@ -179,9 +179,23 @@ def _loop_in(frame: FrameType) -> Loop | None:
     )
 
 
+def dataset_of(epoch_iterator: Any) -> Any:
+    return getattr(epoch_iterator, "_distributed_dataset", None)
+
+
+def steps_left_in_epoch(epoch_iterator: Any, step: int) -> int:
+    """How often the loop will call its function from `step` on, unless the data ends before."""
+    try:
+        planned, known = epoch_iterator.num_batches, epoch_iterator._num_batches
+        in_data = known - epoch_iterator._steps_seen + 1 if known else sys.maxsize
+    except AttributeError:
+        return 1
+    return min((planned or sys.maxsize) - step, in_data)
+
+
 def wrap_iterators(loop: Loop, wrap: Callable[[Any], Iterator[Any]]) -> None:
     """Have `loop` read each iterator that it makes from now on through `wrap`."""
-    dataset = getattr(loop.epoch_iterator, "_distributed_dataset", None)
+    dataset = dataset_of(loop.epoch_iterator)
     if isinstance(dataset, tf.data.Dataset):
         loop.epoch_iterator._get_iterator = lambda: wrap(iter(dataset))
 

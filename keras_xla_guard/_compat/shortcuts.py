@@ -7,6 +7,7 @@ takes longer than the whole step of a small model.
 from __future__ import annotations
 
 import importlib
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -18,11 +19,28 @@ _EagerTensor = tf.__internal__.EagerTensor
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
 
-class _Shortcut(NamedTuple):
+class Shortcut(NamedTuple):
     concrete: Any
     # For each input of the trace, its place among the call's tensors.
     places: list[int]
     captured: list[tf.Tensor]
+    # That of TensorFlow's function.
+    name: str
+
+    def arguments(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [tensors[place] for place in self.places]
+
+    def call(self, tensors: list[tf.Tensor]) -> Any:
+        return self.concrete._call_flat(self.arguments(tensors), self.captured)
+
+    def pack(self, outputs: list[tf.Tensor]) -> Any:
+        """Nests the flat outputs of a call as the function returns them."""
+        return self.concrete.function_type.pack_output(outputs)
+
+
+class _Answer(threading.local):
+    # The only argument of this thread's next call, and the result for it.
+    known: tuple[list[Any], Any] | None = None
 
 
 class _Irregular(Exception):
@@ -40,51 +58,58 @@ class Shortcuts:
         )
         # The kinds of call that have come before, and so have their trace.
         self._seen: set[Hashable] = set()
-        self._known: dict[Hashable, _Shortcut | None] = {}
-        # By the kinds that callers of `call_like` have named.
-        self._named: dict[Hashable, _Shortcut] = {}
-        # The shortcut that was taken last, and the ids of its inputs.
-        self._latest: tuple[_Shortcut, list[int]] | None = None
+        self._known: dict[Hashable, Shortcut | None] = {}
+        # By the kinds that callers of `named` have named.
+        self._named: dict[Hashable, Shortcut] = {}
+        self._answer = _Answer()
 
     def forget(self) -> None:
         """A new trace may fit an old kind of call more closely."""
         self._known.clear()
         self._named.clear()
 
-    def call_like(self, kind: Hashable, tensors: list[tf.Tensor], call: Callable[[], Any]) -> Any:
-        """Returns `call()`, which only calls the function on `tensors` in a way that `kind` fixes.
+    def named(
+        self, kind: Hashable, tensors: list[tf.Tensor], nest: Callable[[list[tf.Tensor]], Any]
+    ) -> Shortcut | None:
+        """That for the one argument `nest(tensors)`, which `kind` stands for, if there is one yet.
 
-        Once that has taken a shortcut, later calls of that kind leave out even `call`.
+        It takes `tensors` as they are, so that later calls need not nest them.
         """
-        key = kind, self._context.make_function_context()
-        shortcut = self._named.get(key)
-        if shortcut is not None and not tf.config.functions_run_eagerly():
-            inputs = [tensors[place] for place in shortcut.places]
-            return shortcut.concrete._call_flat(inputs, shortcut.captured)
-        self._latest = None
-        result = call()
-        self._name_latest(key, tensors)
-        return result
+        if tf.config.functions_run_eagerly():
+            return None
+        name = kind, self._context.make_function_context()
+        if name not in self._named and _are_distinct(tensors):
+            nested: list[tf.Tensor] = []
+            shortcut = self._known.get(self._key((nest(tensors),), {}, nested))
+            if shortcut is not None:
+                places = {id(tensor): place for place, tensor in enumerate(tensors)}
+                own = [places[id(each)] for each in shortcut.arguments(nested)]
+                self._named[name] = shortcut._replace(places=own)
+        return self._named.get(name)
 
-    def _name_latest(self, key: Hashable, tensors: list[tf.Tensor]) -> None:
-        latest, places = self._latest, {id(tensor): place for place, tensor in enumerate(tensors)}
-        if latest is not None and len(places) == len(tensors) and places.keys() >= set(latest[1]):
-            self._named[key] = latest[0]._replace(places=[places[each] for each in latest[1]])
+    def answer_next_call(self, items: list[Any], result: Any) -> None:
+        """This thread's next call returns `result`, if it is passed a list of those objects."""
+        self._answer.known = items, result
+
+    def _key(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> Hashable:
+        try:
+            return _kind((args, kwargs), tensors), self._context.make_function_context()
+        except (_Irregular, AttributeError):
+            return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._answer.known is not None:
+            (items, result), self._answer.known = self._answer.known, None
+            if args and type(args[0]) is list and [*map(id, args[0])] == [*map(id, items)]:
+                return result
         tensors: list[tf.Tensor] = []
-        try:
-            key = _kind((args, kwargs), tensors), self._context.make_function_context()
-        except (_Irregular, AttributeError):
-            key = None
+        key = self._key(args, kwargs, tensors)
         shortcut = self._known.get(key)
         # A tensor that is passed twice could stand for either place.
         if key in self._seen and key not in self._known and _are_distinct(tensors):
             shortcut = self._known[key] = self._find(args, kwargs, tensors)
         if shortcut is not None:
-            inputs = [tensors[place] for place in shortcut.places]
-            self._latest = shortcut, list(map(id, inputs))
-            return shortcut.concrete._call_flat(inputs, shortcut.captured)
+            return shortcut.call(tensors)
         result = self._call(*args, **kwargs)
         if len(self._seen) >= _MOST_REMEMBERED:
             self._seen.clear()
@@ -93,7 +118,7 @@ class Shortcuts:
             self._seen.add(key)
         return result
 
-    def _find(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> _Shortcut | None:
+    def _find(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> Shortcut | None:
         """Looks the trace up as `tf.function` does. None leaves such calls to it for good."""
         function = self._function
         try:
@@ -116,7 +141,9 @@ class Shortcuts:
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         if not all(id(each) in places for each in inputs):
             return None
-        return _Shortcut(concrete, [places[id(each)] for each in inputs], concrete.captured_inputs)
+        taken = [places[id(each)] for each in inputs]
+        name = tf.compat.as_str(concrete._inference_function.name)
+        return Shortcut(concrete, taken, concrete.captured_inputs, name)
 
 
 def _are_distinct(tensors: list[tf.Tensor]) -> bool:

@@ -145,11 +145,7 @@ def remove_function(name: str) -> None:
 
 def function_caller(name: str, output_count: int, optimized: bool) -> FlatCall:
     """Calls a registered function, with or without Grappler's optimisations."""
-    runtime, options, encoded = context.context(), call_options(), name.encode()
-    if not optimized:
-        settings = tf.compat.v1.ConfigProto.FromString(options["config_proto"])
-        settings.graph_options.rewrite_options.disable_meta_optimizer = True
-        options["config_proto"] = settings.SerializeToString(deterministic=True)
+    runtime, options, encoded = context.context(), call_options(optimized), name.encode()
     attrs = tuple(item for pair in options.items() for item in pair)
     return lambda inputs: execute.quick_execute(encoded, output_count, inputs, attrs, runtime) or []
 
@@ -171,8 +167,13 @@ def xla_caller(name: str, output_count: int, device: str) -> FlatCall:
     return launch
 
 
-def call_options() -> dict[str, Any]:
-    return context.context().function_call_options.as_attrs()
+def call_options(optimized: bool) -> dict[str, Any]:
+    options = context.context().function_call_options.as_attrs()
+    if not optimized:
+        settings = tf.compat.v1.ConfigProto.FromString(options["config_proto"])
+        settings.graph_options.rewrite_options.disable_meta_optimizer = True
+        options["config_proto"] = settings.SerializeToString(deterministic=True)
+    return options
 
 
 def run_op(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...], count: int) -> list[Any]:

@@ -19,18 +19,21 @@ _MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 
 
-def skip_unused(loop: keras_internals.Loop) -> None:
+def skip_unused(loop: keras_internals.Loop) -> BatchHooks | None:
     """It changes the loop's own list of callbacks, and only until the loop ends."""
     callbacks, mode = loop.callbacks, _MODES[loop.method]
     if (kind := type(callbacks)) is not keras.callbacks.CallbackList:
-        return
-    hooks = _Hooks(callbacks, mode).by_name()
-    is_unpatched = all(_is_written_in(getattr(kind, name), (kind,)) for name in hooks)
-    if is_unpatched and vars(callbacks).keys().isdisjoint(hooks):
-        vars(callbacks).update(hooks)
+        return None
+    hooks = BatchHooks(callbacks, mode)
+    named = hooks.by_name()
+    is_unpatched = all(_is_written_in(getattr(kind, name), (kind,)) for name in named)
+    if not (is_unpatched and vars(callbacks).keys().isdisjoint(named)):
+        return None
+    vars(callbacks).update(named)
+    return hooks
 
 
-class _Hooks:
+class BatchHooks:
     def __init__(self, callbacks: Any, mode: str) -> None:
         self._callbacks, self._mode = weakref.proxy(callbacks), mode
         self._begin, self._end = f"on_{mode}_batch_begin", f"on_{mode}_batch_end"
@@ -39,6 +42,14 @@ class _Hooks:
         self._next_redraw = 0.0
         # The latest batch and its logs, if the progress bar has not had them.
         self._unshown: tuple[int, Any] | None = None
+        self._unwatched: int | None = None
+        # Whether the present step has given the logs of a later one, which has run with it.
+        self.has_later_logs = False
+
+    def take_unwatched_step(self) -> int | None:
+        """The number of the step that has just begun, if no hook will run until the epoch ends."""
+        step, self._unwatched = self._unwatched, None
+        return step
 
     def by_name(self) -> dict[str, Any]:
         hooks = {self._begin: self._batch_begin, self._end: self._batch_end}
@@ -49,19 +60,21 @@ class _Hooks:
         getattr(keras.callbacks.CallbackList, hook)(self._callbacks, *arguments)
 
     def _batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.has_later_logs = False
         if batch == 0:
             self._next_redraw = 0.0
             self._look_at_callbacks()
         if self._wants_begin:
             self._call(self._begin, batch, logs)
             self._look_at_callbacks()
+        self._unwatched = None if self._wants_begin or self._wants_end else batch
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:
         if self._wants_end:
             self._unshown = None
             self._call(self._end, batch, logs)
             self._look_at_callbacks()
-        elif self._bar_interval is not None:
+        elif self._bar_interval is not None and not self.has_later_logs:
             self._unshown = batch, logs
             if (now := time.perf_counter()) >= self._next_redraw:
                 self._next_redraw = now + self._bar_interval

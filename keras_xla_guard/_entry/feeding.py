@@ -1,67 +1,116 @@
-"""Feeds batches to a Keras step with one eager op and little Python.
+"""Feeds batches to a Keras step with little Python, and several at a time where none is watched.
 
-Each step still fetches its own batch and goes through the guard, so nothing runs ahead of the loop.
+The loop still asks for each step in turn. For one that has already run, it gets the result at once.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from keras_xla_guard._compat import keras_internals, tf_internals
+from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._compat.iterators import BatchReader
+from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._entry import functions
+from keras_xla_guard._entry.batch_hooks import BatchHooks
+from keras_xla_guard._entry.batches import BatchQueue
+from keras_xla_guard._entry.run_ahead import RunAhead
 from keras_xla_guard._run.guarded_function import GuardedFunction
 
 
-def fed_directly(function: Any, model: Any, guard: GuardedFunction) -> Any:
-    """What stands in for Keras's `train_function` or `test_function`."""
-    shortcuts = functions.shortcuts_of(keras_internals.step_on_fetched_batch(function))
-    if shortcuts is None:
-        return function
-    # Weakly, so that an input pipeline ends with its job.
-    readers: weakref.WeakKeyDictionary[Any, BatchReader | None] = weakref.WeakKeyDictionary()
+class StepFeeder:
+    """Stands in for Keras's `train_function` or `test_function`."""
 
-    def reader_of(iterator: Any) -> BatchReader | None:
+    def __init__(
+        self, function: Any, shortcuts: Shortcuts, model: Any, guard: GuardedFunction
+    ) -> None:
+        self._function, self._shortcuts = function, shortcuts
+        self._model, self._guard = model, guard
+        # Weakly, so that an input pipeline ends with its job.
+        self._queues: weakref.WeakKeyDictionary[Any, BatchQueue | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._run_ahead: RunAhead | None = None
+
+    def serve(self, loop: keras_internals.Loop, hooks: BatchHooks | None) -> None:
+        self._run_ahead = RunAhead(loop, hooks, self._guard, self) if hooks else None
+
+    def __call__(self, iterator: Any) -> Any:
+        queue = self._queue_of(iterator)
+        is_left_to_keras = self._model.steps_per_execution != 1 or self._guard.options.is_off
+        if is_left_to_keras or not (queue and queue.reader.is_usable):
+            return self._function(iterator)
+        batch, nest = queue.take(), queue.reader.batch_of
+        find = functools.partial(self._shortcuts.named, batch.kind, batch.tensors, nest)
+        if self._run_ahead:
+            self._run_ahead.offer(batch, queue, find)
+        if batch.result is not None:
+            return batch.result
+        if (shortcut := find()) is not None:
+            return shortcut.call(batch.tensors)
+        # Keras takes the batch from a Python iterator as it is.
+        return self._function(iter([nest(batch.tensors)]))
+
+    def _queue_of(self, iterator: Any) -> BatchQueue | None:
         try:
-            return readers[iterator]
+            return self._queues[iterator]
         except KeyError:
-            return readers.setdefault(iterator, BatchReader.of(iterator))
+            reader = BatchReader.of(iterator)
+            return self._queues.setdefault(iterator, BatchQueue(reader) if reader else None)
         except TypeError:  # Python's own iterators have no weak references.
             return None
 
-    def step_function(iterator: Any) -> Any:
-        reader = reader_of(iterator)
-        is_left_to_keras = model.steps_per_execution != 1 or guard.options.is_off
-        if is_left_to_keras or not (reader and reader.is_usable):
-            return function(iterator)
-        tensors = reader.next_tensors()
-        kind = reader.kind, *map(tf_internals.shape_tuple, tensors)
-        # Keras takes the batch from a Python iterator as it is.
-        return shortcuts.call_like(
-            kind, tensors, lambda: function(iter([reader.batch_of(tensors)]))
-        )
 
-    return step_function
+def fed_directly(function: Any, model: Any, guard: GuardedFunction) -> Any:
+    """What stands in for one of Keras's step functions."""
+    shortcuts = functions.shortcuts_of(keras_internals.step_on_fetched_batch(function))
+    return function if shortcuts is None else StepFeeder(function, shortcuts, model, guard)
 
 
-def feed_predictions_directly(loop: keras_internals.Loop) -> None:
-    """`predict` fetches its batches itself, from any Python iterator."""
-    keras_internals.wrap_iterators(loop, _quickly)
+def serve(loop: keras_internals.Loop, function: Any, hooks: BatchHooks | None) -> None:
+    """`function` is the step function that `loop` is about to call."""
+    if isinstance(function, StepFeeder):
+        function.serve(loop, hooks)
+    elif loop.method == "predict":
+        guard, shortcuts = functions.guard_of(function), functions.shortcuts_of(function)
+        run_ahead = RunAhead(loop, hooks, guard, function) if hooks and guard else None
+        keras_internals.wrap_iterators(loop, functools.partial(_quickly, shortcuts, run_ahead))
 
 
-def _quickly(iterator: Any) -> Iterator[Any]:
+def _quickly(
+    shortcuts: Shortcuts | None, run_ahead: RunAhead | None, iterator: Any
+) -> Iterator[Any]:
     reader = BatchReader.of(iterator)
-    return _Batches(iterator, reader) if reader and reader.is_usable else iterator
+    if reader is None or not reader.is_usable:
+        return iterator
+    return _Predictions(iterator, BatchQueue(reader), shortcuts, run_ahead)
 
 
-class _Batches:
-    def __init__(self, iterator: Any, reader: BatchReader) -> None:
-        self._iterator, self._reader = iterator, reader
+class _Predictions:
+    """`predict` fetches its batches itself, from any Python iterator, and passes each in a list."""
 
-    def __iter__(self) -> _Batches:
+    def __init__(
+        self,
+        iterator: Any,
+        queue: BatchQueue,
+        shortcuts: Shortcuts | None,
+        run_ahead: RunAhead | None,
+    ) -> None:
+        self._iterator, self._queue = iterator, queue
+        self._shortcuts, self._run_ahead = shortcuts, run_ahead
+
+    def __iter__(self) -> _Predictions:
         return self
 
     def __next__(self) -> Any:
-        return self._reader.batch_of(self._reader.next_tensors())
+        batch = self._queue.take()
+        data = self._queue.reader.batch_of(batch.tensors)
+        if self._run_ahead and self._shortcuts:
+            named = self._shortcuts.named
+            find = functools.partial(named, batch.kind, batch.tensors, lambda _: [data])
+            self._run_ahead.offer(batch, self._queue, find)
+            if batch.result is not None:
+                self._shortcuts.answer_next_call([data], batch.result)
+        return data

@@ -76,9 +76,8 @@ class _Maker:
                 if fed is not function:
                     setattr(model, f"{self._step}_function", fed)
         if (loop := keras_internals.calling_loop()) is not None and not state.options.is_off:
-            batch_hooks.skip_unused(loop)
-            if loop.method == "predict":
-                feeding.feed_predictions_directly(loop)
+            function = getattr(model, f"{self._step}_function", None)
+            feeding.serve(loop, function, batch_hooks.skip_unused(loop))
         return result
 
     def _attach(self, function: Any, step: Step) -> None:

@@ -50,20 +50,32 @@ class Definition:
     def name(self) -> str:
         return self.protos[-1].signature.name
 
-    def call_node(self, builder: Builder, inputs: list[Value], after: Sequence[Node] = ()) -> Node:
-        node = builder.node(
-            "StatefulPartitionedCall",
-            inputs,
-            after=after,
-            Tout=self.result_dtypes,
-            f=self.name,
-            config_proto=tf_internals.call_options()["config_proto"],
-        )
+    def call_node(
+        self,
+        builder: Builder,
+        inputs: list[Value],
+        after: Sequence[Node] = (),
+        optimized: bool = True,
+    ) -> Node:
+        node = call_node(builder, self.name, inputs, self.result_dtypes, after, optimized)
         if self.form.is_compiled:
             node.set_attr(attributes.MUST_COMPILE, encode("bool", True))
             # An eager call has this attribute, and XLA's cache has the attributes in its key.
             node.attrs["f"].func.attr[attributes.MUST_COMPILE].b = True
         return node
+
+
+def call_node(
+    builder: Builder,
+    name: str,
+    inputs: list[Value],
+    result_dtypes: Sequence[tf.DType],
+    after: Sequence[Node] = (),
+    optimized: bool = True,
+) -> Node:
+    settings = tf_internals.call_options(optimized)["config_proto"]
+    attrs = {"Tout": result_dtypes, "f": name, "config_proto": settings}
+    return builder.node("StatefulPartitionedCall", inputs, after=after, **attrs)
 
 
 def define(graph: Graph, label: str, form: Form = Form.INLINABLE, setting: str = "") -> Definition:

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.definition import Definition
+from keras_xla_guard._graph.ir import Node, Value
 
 
 class Function:
@@ -20,6 +22,7 @@ class Function:
     ) -> None:
         """`optimized` says whether Grappler runs. `calls` keeps the functions that it calls."""
         self.definition, self.name, self._calls = definition, definition.name, tuple(calls)
+        self._optimized = optimized
         registered: list[str] = []
         weakref.finalize(self, _remove, registered).atexit = False
         for proto in definition.protos:
@@ -30,6 +33,9 @@ class Function:
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return self.call(inputs)
+
+    def call_node(self, builder: Builder, inputs: list[Value], after: Sequence[Node]) -> Node:
+        return self.definition.call_node(builder, inputs, after, self._optimized)
 
 
 def launcher(function: Function, device: str) -> FlatCall:

@@ -346,6 +346,13 @@ KINDS = {
         "Ran each step on a plan that was ready. The search goes on with the next call.",
         f'{_NOTHING} mode="xla" compiles as much as it can, without timing.',
     ),
+    "steps-merged": Kind(
+        "note",
+        "Several steps run in one call",
+        "The step is so short that calling it takes much of its time.",
+        "Runs several at once while no callback looks at single batches.",
+        _NOTHING,
+    ),
     "plan-chosen": Kind(
         "note",
         "A plan was chosen",

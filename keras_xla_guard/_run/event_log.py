@@ -52,7 +52,8 @@ class EventLog:
             _emit(text.summary(report, too_short))
         others = [each for each in news if not each.kind.is_warning and each not in too_short]
         in_brief = [each for each in others if self._verbose == 1 and each.id not in _ROUTINE]
-        if self._verbose and not self._has_summed_up and (report.stages or others):
+        is_about_the_plan = report.stages or any(each.id != "steps-merged" for each in others)
+        if self._verbose and not self._has_summed_up and is_about_the_plan:
             self._has_summed_up = True
             _emit(text.summary(report, in_brief))
         elif in_brief:
@@ -70,7 +71,8 @@ def _event(finding: Finding) -> Hashable:
     """What makes a finding news. Figures that drift, such as a speed-up, do not."""
     if finding.id == "plan-chosen":
         return re.split(r"[,:.]", finding.detail)[0]
-    return finding.id if finding.id in ("recompiled", "too-short", "still-timing") else finding
+    is_told_once = finding.id in ("recompiled", "too-short", "still-timing", "steps-merged")
+    return finding.id if is_told_once else finding
 
 
 def _emit(message: str, is_warning: bool = False) -> None:

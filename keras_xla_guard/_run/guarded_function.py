@@ -7,6 +7,7 @@ import dataclasses
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +24,7 @@ from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._run import reports, user_errors
 from keras_xla_guard._run.dispatcher import Dispatcher, Setting
 from keras_xla_guard._run.event_log import EventLog
+from keras_xla_guard._run.merger import Upcoming
 from keras_xla_guard._run.priorities import Priorities
 from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route
 from keras_xla_guard._run.session import Session
@@ -95,6 +97,27 @@ class GuardedFunction:
         call = Call(signature, inputs, self._outlook(traced))
         return self._follow_up(traced, traced.sessions[setting], call, route, result)
 
+    def run_ahead(
+        self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming
+    ) -> Sequence[list[tf.Tensor]]:
+        """Makes the call of that function and some upcoming ones at once, or else makes none."""
+        traced = self._traced.get(name)
+        if traced is None or self.options.mode != "auto":
+            return ()
+        setting, signature = key = traced.dispatcher.key(inputs)
+        route = traced.dispatcher.table.get(key)
+        if route is None or route.steps_left <= 0:
+            return ()
+        session = traced.sessions[setting]
+        if session.merger.wants_a_look(route):
+            session.look_at_merging(Call(signature, inputs, self._outlook(traced)), route, upcoming)
+            self._publish(traced, session)
+        results = session.merger.run(inputs, upcoming)
+        route.steps_left -= len(results)
+        self._calls += len(results)
+        traced.calls += len(results)
+        return results
+
     def end_job(self) -> None:
         """Says where the choice of a plan stands, if that has not been said."""
         for traced in sorted(
@@ -136,6 +159,7 @@ class GuardedFunction:
         )
         route = session.route(call)
         self._publish(traced, session)
+        session.start_step(route)
         result = _take(route, traced.trace, inputs)
         if type(result) is not list:
             return self._follow_up(traced, session, call, route, result, is_supervised=True)

@@ -65,7 +65,7 @@ def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(first.values())
 
 
-_STANDINGS = frozenset({"plan-chosen", "still-timing", "too-short", "recompiled"})
+_STANDINGS = frozenset({"plan-chosen", "still-timing", "too-short", "recompiled", "steps-merged"})
 
 
 def unmatched_outside(options: Options, step: Step, matched: Collection[str]) -> list[Finding]:

@@ -29,6 +29,7 @@ from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._run import background
 from keras_xla_guard._run.candidate import Candidate
+from keras_xla_guard._run.merger import Merger, Upcoming
 from keras_xla_guard._run.monitor import Monitor
 from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.recording import Recording
@@ -74,6 +75,7 @@ class Session:
         self._router = Router(
             self._plans, self._chooser, self._monitor, trace.has_pinned_streams, options.verify
         )
+        self.merger = Merger(trace, self._plans, self._chooser, is_cpu)
         self.state = SessionState()
         self._fault: Finding | None = None
         self._recording: Recording | None = None
@@ -92,7 +94,11 @@ class Session:
             self._chooser.budget.book(call.outlook)
             self._advance(call)
         with self._lock:
-            route = self._router.issue(call.signature, self._slot.is_taken)
+            return self._router.issue(call.signature, self._slot.is_taken)
+
+    def start_step(self, route: Route) -> None:
+        """Right before the call, since the guard's own work would blur the time of a short step."""
+        with self._lock:
             self._step_start = time.perf_counter()
             # Work on the other thread would spoil the time, and so is not worth a wait.
             if route.is_timed and not background.is_busy():
@@ -101,7 +107,6 @@ class Session:
                 self._stopwatch.discard_lap()
             if self._stopwatch.needs_the_next_step:
                 self._router.revoke()
-            return route
 
     def record(self, call: Call, route: Route, outputs: list[tf.Tensor]) -> None:
         """Takes note of a step that has run."""
@@ -119,6 +124,14 @@ class Session:
                 self._recording.finish(outputs)
                 # The first step counts as timed only if it was slow.
                 self._recording = self._recording if self._usage.timed_steps else None
+
+    def look_at_merging(self, call: Call, route: Route, upcoming: Upcoming) -> None:
+        with self._working():
+            self._router.count_steps()
+            chooser = self._chooser
+            is_busy = self._slot.is_taken or chooser.is_challenged
+            may_merge = chooser.rule is Rule.TIMED and self._fault is None
+            self.merger.look(call, route, upcoming, is_at_rest=may_merge and not is_busy)
 
     def try_kept_inputs(self, call: Call, choice: Choice) -> bool:
         """Tries the regions that have kept their inputs. Returns whether the step was typical."""
@@ -438,6 +451,7 @@ class Session:
     def _publish(self) -> None:
         if self._fault is None:
             state = state_of(self._chooser, self._plans, self._slot.is_taken, self._has_ended)
+            state = dataclasses.replace(state, findings=state.findings + self.merger.findings)
             self.state = self.state if state == self.state else state
 
 

@@ -90,26 +90,34 @@ class WholeStep:
             statuses.append(int(status))
             return outputs
 
-        actual = self._digests(run)
+        actual = self.digests(run)
         if statuses[0] and executable.layout is not Layout.GATED:
             return False
+        return self.matches(actual, has_run_plain=executable.layout is Layout.GATED)
+
+    @property
+    def precision(self) -> Precision:
+        return self._reference.precision
+
+    def matches(self, actual: list[Digest], has_run_plain: bool = False) -> bool:
+        """Behind gates, every region `has_run_plain`. Else a chaotic loop could hide anything."""
         reference = self._reference
         if not disagreements(self._expected, actual, reference.precision):
             return True
-        # Behind gates, every region has run plain. Otherwise a chaotic loop could hide anything.
-        is_chaotic = executable.layout is not Layout.GATED and reference.is_chaotic(self._inputs)
+        is_chaotic = not has_run_plain and reference.is_chaotic(self._inputs)
         return not is_chaotic and not reference.suspects(self._inputs, self._expected, actual)
 
     def check_import(self) -> None:
         """Without Grappler, the imported graph runs the same kernels as the user's function."""
         imported = Function(define(self._prepared.graph, "plain"), optimized=False)
         try:
-            expected = self._digests(self._caller(False))
+            expected = self.digests(self._caller(False))
         except tf.errors.OpError:
             return  # One of its ops has no kernel until Grappler has rewritten it.
-        if self._reference.suspects(self._inputs, expected, self._digests(imported)):
+        if self._reference.suspects(self._inputs, expected, self.digests(imported)):
             raise MisreadStep("the guard's copy of the step gives other results than the step")
 
-    def _digests(self, call: FlatCall) -> list[Digest]:
+    def digests(self, call: FlatCall) -> list[Digest]:
+        """Those of `call` on the snapshot, with copies of its variables."""
         copies = self._reference.copies(self._inputs)
         return copies.digests(call(copies.inputs))

@@ -134,7 +134,7 @@ def test_a_job_that_grows_long_is_compiled_after_few_timed_steps(clock):
         model.fit(X, Y, batch_size=1, epochs=6, verbose=0)
     assert ids(model) == {"too-short"} and len(clock[1]) < 25
     model.fit(X, Y, batch_size=1, epochs=200, verbose=0)
-    assert ids(model) == {"plan-chosen"} and only_function(model).regions == 1
+    assert ids(model) - {"steps-merged"} == {"plan-chosen"} and only_function(model).regions == 1
 
 
 @pytest.mark.core

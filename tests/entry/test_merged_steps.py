@@ -1,0 +1,241 @@
+"""Several steps run in one call, and nothing may be able to tell. No test depends on a clock."""
+
+import concurrent.futures
+import re
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import Callback, ids, normal, small_model, train_both
+
+from keras_xla_guard._build import merged
+from keras_xla_guard._choose.budget import Budget
+from keras_xla_guard._choose.merging import Proposal
+from keras_xla_guard._choose.race import Race
+from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._run import background, merger, router
+
+X, Y = normal(203, 4), normal(203, 1, seed=1)
+
+
+def fetches_eagerly():
+    model = small_model()
+    model.make_train_function()
+    return keras_internals.step_on_fetched_batch(model.train_function) is not None
+
+
+@pytest.fixture(autouse=True)
+def groups(monkeypatch):
+    """Makes XLA and merging win at once, and lists how many steps each merged call has made."""
+    if not fetches_eagerly():
+        pytest.skip("this Keras fetches inside the graph")
+    sizes, run = [], merger.Merger.run
+
+    def at_once(work):
+        future = concurrent.futures.Future()
+        future.set_result(work())
+        return future
+
+    def counted(self, *arguments):
+        results = run(self, *arguments)
+        sizes.extend([len(results)] if results else [])
+        return results
+
+    monkeypatch.setattr(background, "submit", at_once)
+    monkeypatch.setattr(Budget, "allows", lambda *arguments: True)
+    monkeypatch.setattr(Race, "ratio", lambda self: 0.5)
+    monkeypatch.setattr(merger, "proposal_for", lambda *arguments: Proposal(8, 2, 0.5))
+    monkeypatch.setattr(merger, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 1e6)
+    monkeypatch.setattr(merger.Merger, "run", counted)
+    return sizes
+
+
+def both(build, train, **options):
+    return train_both(build, train, mode="auto", **options)
+
+
+def rows(x=X, y=Y):
+    return tf.data.Dataset.from_tensor_slices((x, y)).batch(4)
+
+
+def fit(model, data, **options):
+    return model.fit(data, **{"epochs": 2, "shuffle": False, "verbose": 0, **options}).history
+
+
+@pytest.mark.parametrize(
+    "data, options",
+    [
+        (rows, {"validation_data": (X, Y), "validation_batch_size": 4}),
+        (lambda: rows().filter(lambda *_: True), {"epochs": 3}),
+        (rows, {"steps_per_epoch": 19, "epochs": 5}),
+        (lambda: rows(X[:200], Y[:200]).repeat(), {"steps_per_epoch": 21, "epochs": 4}),
+    ],
+)
+def test_history_warnings_and_weights_are_those_of_plain(data, options, groups):
+    def train(model):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            history = fit(model, data(), **options)
+        return history, sum("ran out of data" in str(each.message) for each in caught)
+
+    model = both(lambda: small_model(keras.layers.Dropout(0.2)), train)
+    assert max(groups) == 8 and "steps-merged" in ids(model) and model.steps_per_execution == 1
+
+
+def test_ops_outside_xla_get_each_batch(groups):
+    def build():
+        word, numbers = keras.Input((1,), dtype="string"), keras.Input((4,))
+        embedded = keras.layers.Embedding(16, 3)(keras.layers.Hashing(16)(word))[:, 0]
+        output = keras.layers.Dense(1)(keras.ops.concatenate([embedded, numbers], 1))
+        model = keras.Model({"word": word, "numbers": numbers}, output)
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    data = rows({"word": tf.strings.as_string(Y, 1), "numbers": X})
+    both(build, lambda model: (fit(model, data), model.predict(data, verbose=0)))
+    assert sum(groups) > 50
+
+
+@pytest.mark.parametrize("uses_xla", [False, True])
+def test_predictions_come_in_order(uses_xla, groups, monkeypatch):
+    if not uses_xla:
+        monkeypatch.setattr(Race, "ratio", lambda self: 0.5 if None in self._samples else 2.0)
+
+    def predict(model):
+        return [model.predict(x, 4, verbose=0, steps=n) for x, n in ((X, None), (-X, 29))]
+
+    both(small_model, predict)
+    assert sum(groups) > 30
+
+
+def test_seeded_draws_go_on_in_their_stream(groups):
+    def build():
+        return small_model(keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))))
+
+    both(build, lambda model: (fit(model, rows()), model.predict(X, 4, verbose=0)))
+    assert groups
+
+
+@pytest.mark.parametrize("bad_step", [40, 43, 47])
+@pytest.mark.parametrize("place", ["step", "data"])
+def test_an_error_comes_after_the_same_steps(place, bad_step, groups):
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 50.0, "too large")]):
+            return tf.identity(x)
+
+    def build():
+        layers = [keras.layers.Lambda(checked)] * (place == "step")
+        model = keras.Sequential([keras.Input((4,)), *layers, small_model()])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    def train(model):
+        x = X.copy()
+        x[4 * bad_step] = 99
+        data = rows(x).map(lambda x, y: (checked(x), y)) if place == "data" else rows(x)
+        fit(model, rows(), epochs=1)
+        for call in (model.fit, model.predict):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+                call(data, verbose=0)
+        # In plain, whether the failing step is counted depends on the order of its ops.
+        assert model.optimizer.iterations.numpy() - 51 - bad_step in (0, 1)
+        for variable in (model.optimizer.iterations, *model.metrics_variables):
+            variable.assign(0)
+
+    both(build, train)
+    assert sum(groups) > 30
+
+
+def test_a_batch_that_makes_nan_in_plain_too_runs_once(groups):
+    x = X.copy()
+    x[170] = np.nan
+    model = both(small_model, lambda model: (fit(model, rows()), fit(model, rows(x), epochs=1)))
+    assert groups and model.optimizer.iterations.numpy() == 153
+
+
+def test_the_progress_bar_shows_each_count_with_its_own_logs(groups, capsys, monkeypatch):
+    shown, update = [], keras.utils.Progbar.update
+
+    def note(self, current, values=None, finalize=None):
+        shown[-1].setdefault(current, []).append(dict(values).get("loss"))
+        update(self, current, values, finalize)
+
+    def train(model):
+        fit(model, rows())
+        shown.append({})
+        fit(model, rows(), epochs=1, verbose=1)
+        return len(re.findall("51/51", capsys.readouterr().out)) > 0
+
+    monkeypatch.setattr(keras.utils.Progbar, "update", note)
+    monkeypatch.setattr(keras_internals, "seconds_between_redraws", lambda bar: 0.0)
+    both(small_model, train)
+    plain, guarded = shown
+    assert groups and 51 in guarded and 3 < len(guarded) < len(plain)
+    for count, losses in guarded.items():
+        np.testing.assert_allclose(losses[0], plain[count][0], rtol=1e-4)
+
+
+def test_a_batch_hook_sees_the_model_of_each_batch(groups):
+    def train(model):
+        fit(model, rows())
+        seen, merged_before = [], len(groups)
+        hook = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: seen.append((logs, model.get_weights()))
+        )
+        fit(model, rows(), epochs=1, callbacks=[hook])
+        assert len(groups) == merged_before
+        return seen
+
+    both(small_model, train)
+    assert groups
+
+
+@pytest.mark.parametrize("watcher", ["generator", "variable", "wrapper", "callback in the step"])
+def test_steps_stay_single_where_something_else_could_tell(watcher, groups):
+    def train(model):
+        data, steps = rows(), model.optimizer.iterations
+        if watcher == "generator":
+            spec = data.element_spec
+            data = tf.data.Dataset.from_generator(rows().as_numpy_iterator, output_signature=spec)
+        elif watcher == "variable":
+            data = data.map(lambda x, y: (x + 0 * tf.cast(steps, tf.float32), y))
+        elif watcher == "wrapper":
+            model.make_train_function()
+            inner = model.train_function
+            model.train_function = lambda iterator: inner(iterator)
+        return fit(model, data)
+
+    both(lambda: small_model(*[Callback()] * (watcher == "callback in the step")), train)
+    assert not groups
+
+
+def test_the_users_own_steps_per_execution_is_kept(groups):
+    model = both(lambda: small_model(steps_per_execution=3), lambda model: fit(model, rows()))
+    assert not groups and model.steps_per_execution == 3
+
+
+def test_no_clock_decides_under_op_determinism(groups, determinism):
+    both(small_model, lambda model: fit(model, rows()))
+    assert not groups
+
+
+@pytest.mark.parametrize("fault", ["every turn", "later turns"])
+def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypatch):
+    build = merged.in_a_loop
+
+    def spoilt(*arguments):
+        steps = build(*arguments)
+
+        def run(batches, captures):
+            if fault == "every turn":
+                return steps.run([[2 * each for each in batch] for batch in batches], captures)
+            return steps.run([batches[0]] * len(batches), captures)
+
+        return steps._replace(run=run)
+
+    monkeypatch.setattr(merged, "in_a_loop", spoilt)
+    both(small_model, lambda model: fit(model, rows()))
+    assert not groups
