@@ -59,7 +59,7 @@ def compile_step(
         takes_flag = False
         for wanted in plan.regions:
             finite = _finite_check(wanted, prepared, plan, policy, layout)
-            requirements = _requirements(wanted, plan, takes_flag, finite)
+            requirements = _requirements(wanted, plan, policy, takes_flag, finite)
             content = _content(wanted, requirements)
             try:
                 region = built[content] = built.get(content) or Region(wanted, requirements)
@@ -86,7 +86,7 @@ def _serial_scatters(region: Region, policy: Policy) -> list[Node]:
 
 
 def _requirements(
-    region: RegionPlan, plan: Plan, takes_flag: bool, finite: FiniteCheck | None
+    region: RegionPlan, plan: Plan, policy: Policy, takes_flag: bool, finite: FiniteCheck | None
 ) -> Requirements:
     return Requirements(
         device_type(region.colour.device),
@@ -94,6 +94,7 @@ def _requirements(
         unrewritten=frozenset(region.nodes if region.colour.is_relaxed else ()),
         takes_flag=takes_flag,
         finite=finite,
+        uses_speed_passes=policy.uses_speed_passes,
     )
 
 

@@ -106,6 +106,7 @@ class Region:
             padded,
             self.requirements.unrewritten,
             ends_loops_at_nan=True,
+            uses_speed_passes=self.requirements.uses_speed_passes,
         )
         return Region(plan, requirements)
 

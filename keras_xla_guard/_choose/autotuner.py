@@ -14,7 +14,7 @@ from keras_xla_guard._choose.race import Race
 
 # A challenger must win by more than the timing can be trusted.
 _MARGIN = 0.98
-# The other candidates give ops back to plain kernels, which a plan this far ahead has beaten.
+# A plan this far ahead has beaten the plain kernels, so no more ops are given back to them.
 _FAR_AHEAD = 1 / 1.3
 
 
@@ -101,7 +101,9 @@ class Autotuner:
         search = dataclasses.replace(before, **changes)  # type: ignore[arg-type]
         is_a_variant = self.challenger not in (before.first_guess, PLAIN)
         is_far_ahead = (search.share(self.champion) or 1) <= _FAR_AHEAD
-        untried = () if is_far_ahead else search.untried[is_a_variant:]
+        untried = search.untried[is_a_variant:]
+        if is_far_ahead:
+            untried = tuple(family for family in untried if family in self.champion.families)
         self.search = dataclasses.replace(search, untried=untried)
         self.state = self._rest()
 

@@ -15,9 +15,12 @@ from keras_xla_guard._diagnose.obstacles import Unreported, finding_of
 from keras_xla_guard._graph.ir import LOOPS, Node
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
+from keras_xla_guard._rewrite.summed_products import product_summed_by
 
 # Below this, launching a region costs about what fusing its ops saves.
 _LEAST_WORK, _LEAST_WORK_IN_A_LOOP = 6, 40
+# These leave their ops in XLA.
+_OTHER_FORMS = frozenset({Family.SPEED_PASSES, Family.IN_PARTS})
 
 
 def _matching(pattern: str) -> Callable[[Prepared], list[Node]]:
@@ -62,6 +65,11 @@ def _rewritten(prepared: Prepared) -> list[Node]:
     ]
 
 
+def _in_later_parts(prepared: Prepared) -> list[Node]:
+    """With oneDNN, TensorFlow keeps large blocks in a pool of its own, and parts only cost time."""
+    return [] if tf_internals.uses_onednn() else list(later_parts(prepared))
+
+
 _MEMBERS: dict[Family, Callable[[Prepared], list[Node]]] = {
     Family.CONVOLUTIONS: _convolutions,
     Family.FILTER_GRADIENTS: _filter_gradients,
@@ -69,7 +77,8 @@ _MEMBERS: dict[Family, Callable[[Prepared], list[Node]]] = {
     Family.REWRITTEN: _rewritten,
     Family.SCATTERS: _scatters,
     Family.PRODUCTS: _matching("MatMul|Einsum"),
-    Family.IN_PARTS: lambda prepared: list(later_parts(prepared)),
+    Family.SPEED_PASSES: lambda prepared: list(filter(product_summed_by, prepared.graph.walk())),
+    Family.IN_PARTS: _in_later_parts,
 }
 
 
@@ -97,7 +106,7 @@ def new_search(prepared: Prepared) -> Search:
 
 
 def policy_for(choice: Choice, prepared: Prepared, policy: Policy) -> Policy:
-    outside = [family for family in Family if family in choice.families - {Family.IN_PARTS}]
+    outside = [family for family in Family if family in choice.families - _OTHER_FORMS]
     members = [node for family in outside for node in _members(family, prepared)]
     slower = {node: prepared.obstacles.get(node, Unreported.BY_CHOICE) for node in members}
     excluded = {**slower, **policy.excluded}
@@ -108,4 +117,5 @@ def policy_for(choice: Choice, prepared: Prepared, policy: Policy) -> Policy:
         least_work=_LEAST_WORK,
         least_work_in_a_loop=_LEAST_WORK_IN_A_LOOP,
         later_parts=parts,
+        uses_speed_passes=Family.SPEED_PASSES not in choice.families,
     )

@@ -15,6 +15,8 @@ class Family(enum.Enum):
     REWRITTEN = "padded and rewritten ops"
     SCATTERS = "scatters"
     PRODUCTS = "matrix products"
+    # This one leaves their ops as they were traced.
+    SPEED_PASSES = "speed passes"
     # This one leaves nothing outside, and cuts the step into several regions.
     IN_PARTS = "in parts"
 

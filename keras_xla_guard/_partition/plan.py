@@ -27,6 +27,7 @@ class Policy:
     least_work_in_a_loop: int = 1
     # Where the step is cut into parts: for some of its ops, how many parts follow theirs.
     later_parts: Mapping[Node, int] = dataclasses.field(default_factory=dict)
+    uses_speed_passes: bool = True
     # Whether a region holds back a NaN or an infinity, and the ops that rightly give an infinity,
     # such as that of a mask, each with its sign.
     checks_finite: bool = False

@@ -192,6 +192,13 @@ KINDS = {
         "Replaced it with ops that give the same result and that XLA compiles.",
         _NOTHING,
     ),
+    "products-merged": Kind(
+        "rewritten",
+        "was merged into one product",
+        "TensorFlow makes this kernel's gradient once for each example, with {op}, and sums them.",
+        "Replaced the products and their sum with one matrix product, which is faster.",
+        _NOTHING,
+    ),
     "determinism-relaxed": Kind(
         "rewritten",
         "runs without op determinism",

@@ -14,6 +14,7 @@ _ACTIONS = {
     "mask-padded": "Pad it to its largest size, and keep the padding out of every result.",
     "loop-bounded": "Work out the number of iterations from the loop's counter, and compile it.",
     "op-rewritten": "Replace it with ops that give the same result and that XLA compiles.",
+    "products-merged": "Replace the products and their sum with one matrix product.",
     "determinism-relaxed": "Switch determinism off while that op alone compiles, and then back on.",
     "data-dependent-constant": "Compute it first, and compile once for each value that recurs.",
     "varying-size": "Give that part a region of its own, so that the rest compiles only once.",

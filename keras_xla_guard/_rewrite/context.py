@@ -35,6 +35,8 @@ class Requirements:
     finite: FiniteCheck | None = None
     # Without a finite check: whether a NaN in a loop's condition still ends that loop.
     ends_loops_at_nan: bool = False
+    # Whether patterns of several ops are replaced for speed alone.
+    uses_speed_passes: bool = False
     # Cuts every loop short, so that it can be judged by its body.
     most_iterations: int | None = None
 
@@ -48,5 +50,7 @@ class Context:
     parameters: list[np.ndarray] = dataclasses.field(default_factory=list)
     # The op behind each check, in the order of their numbers.
     check_owners: list[Node] = dataclasses.field(default_factory=list)
+    # The ops that a speed pass has replaced, each with the id of its finding.
+    sped_up: list[tuple[Node, str]] = dataclasses.field(default_factory=list)
     # Whether every check has passed. None if no check can fail once a trial has passed.
     passed: Value | None = None

@@ -102,6 +102,8 @@ class _Checker:
         # An embedding's gradient is far smaller before this op, which also drops any padding.
         if node.op == "UnsortedSegmentSum" and not self._has_padding:
             return node.inputs
+        if self._is_a_fork(node):
+            return None
         if node.op in _SAFE or (node.op == "Sqrt" and self._signs.is_not_negative(node.inputs[0])):
             return node.inputs
         if node.op in ("RealDiv", "DivNoNan", "Rsqrt"):
@@ -112,6 +114,15 @@ class _Checker:
             if not is_chained and self._signs.is_positive(node.inputs[-1]):
                 return node.inputs
         return None
+
+    def _is_a_fork(self, node: Node) -> bool:
+        """Whether going further back would put several checks of this size in place of one.
+
+        In an optimizer the paths meet again, at the gradient. In a model they seldom do.
+        """
+        is_in_the_model = bool(node.origin.layers) or node.origin.is_gradient
+        full = {v for v in node.inputs if not self._is_given(v.node) and v.shape.rank != 0}
+        return is_in_the_model and len(full) > 1
 
     def _is_given(self, node: Node) -> bool:
         """Whether plain has just the same value. A variable is checked where it is written."""

@@ -20,6 +20,7 @@ from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.parameters import lift_rates, lift_seeds
 from keras_xla_guard._rewrite.products import round_cancelling_products
+from keras_xla_guard._rewrite.summed_products import merge_summed_products
 from keras_xla_guard._rewrite.writes import settle_variables
 
 Pass = Callable[[Graph, Context], None]
@@ -38,6 +39,7 @@ class Lowered:
     check_owners: list[Node]
     # A check on shapes alone has the same outcome in every step, so a trial settles it.
     can_fail_in_a_step: bool
+    sped_up: list[tuple[Node, str]]
 
     def owner_of(self, check: int) -> Node | None:
         return self.check_owners[check - FIRST_CHECK] if check >= FIRST_CHECK else None
@@ -65,6 +67,7 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
 PASSES: tuple[Pass, ...] = (
     # These follow the user's own ops, so they come before any rule replaces those.
     pad_sizes,
+    merge_summed_products,
     check_finite,
     round_cancelling_products,
     lift_seeds,
@@ -94,6 +97,7 @@ def lower(plain: Graph, requirements: Requirements) -> Lowered:
     used = [index for index, arg in enumerate(graph.args[:count]) if Value(arg) in taken]
     constants = [index for index in used if graph.args[index] in context.constants]
     graph.args = [graph.args[index] for index in used] + graph.args[count:]
+    can_fail = context.passed is not None
     return Lowered(
-        graph, used, constants, context.parameters, context.check_owners, context.passed is not None
+        graph, used, constants, context.parameters, context.check_owners, can_fail, context.sped_up
     )

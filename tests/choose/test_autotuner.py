@@ -80,3 +80,13 @@ def test_a_race_sees_through_noise_and_changing_shapes():
 def test_it_needs_no_tensorflow():
     code = "import sys, keras_xla_guard._choose.autotuner; print('tensorflow' in sys.modules)"
     assert run_python(code).strip() == "False"
+
+
+def test_a_plan_that_is_far_ahead_still_tries_more_xla():
+    guess = Choice(frozenset({Family.CONVOLUTIONS}))
+    tuner = Autotuner(Search(guess, (Family.PRODUCTS, Family.CONVOLUTIONS)), PLAIN)
+    tuner.prepare(tuner.next_candidate)
+    tuner.start_race()
+    while tuner.state is State.RACING:
+        tuner.record(tuner.turn, (), 2.0 if tuner.turn == PLAIN else 1.0)
+    assert (tuner.champion, tuner.next_candidate) == (guess, Choice())

@@ -97,6 +97,7 @@ def test_a_plan_that_is_far_ahead_ends_the_search(clock):
 @pytest.mark.core
 def test_a_large_step_is_cut_into_parts_that_train_alike(monkeypatch, determinism):
     monkeypatch.setattr(parts, "_PART_BYTES", 1000)
+    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
     layers = keras.layers
     model = train_both(
         lambda: small_model(layers.Dropout(0.2), layers.Dense(16, "tanh"), layers.Dense(8)),
