@@ -15,8 +15,8 @@ class Workload:
     builder: str
     call: str = "fit"
     replicas: int = 1
-    # After this many steps every input shape has come once. A round is a whole number of cycles.
-    cycle: int = 1
+    # Those of an epoch, or of a call of `predict`. A round is a whole number of them.
+    steps: int = 32
     # A module from an optional extra.
     needs: str | None = None
     # False for a model with strings, TensorFlow's own ops or its strategies.
@@ -38,21 +38,21 @@ class Contender:
 
 WORKLOADS = (
     Workload("text-transformer", "text_transformer"),
-    Workload("hashed-tabular", "hashed_tabular", runs_on_jax=False),
-    Workload("deepfm", "deepfm"),
+    Workload("hashed-tabular", "hashed_tabular", steps=64, runs_on_jax=False),
+    Workload("deepfm", "deepfm", steps=64),
     Workload("lstm", "lstm"),
     Workload("cnn", "cnn"),
     Workload("augmented-cnn", "augmented_cnn"),
     Workload("masked-loss", "masked_loss", runs_on_jax=False),
-    Workload("changing-lengths", "changing_lengths", cycle=len(LENGTHS)),
+    Workload("changing-lengths", "changing_lengths", steps=6 * len(LENGTHS)),
     Workload("wide-dense", "wide_dense"),
-    Workload("tiny-dense", "tiny_dense"),
-    Workload("mobilenet", "mobilenet"),
-    Workload("pretrained-minilm", "pretrained_minilm", needs="keras_hub"),
+    Workload("tiny-dense", "tiny_dense", steps=512),
+    Workload("mobilenet", "mobilenet", steps=8),
+    Workload("pretrained-minilm", "pretrained_minilm", steps=8, needs="keras_hub"),
     Workload("mirrored-deepfm", "deepfm", replicas=2, runs_on_jax=False),
-    Workload("predict-transformer", "text_transformer", call="predict"),
-    Workload("predict-tabular", "hashed_tabular", call="predict", runs_on_jax=False),
-    Workload("predict-cnn", "cnn", call="predict"),
+    Workload("predict-transformer", "text_transformer", call="predict", steps=64),
+    Workload("predict-tabular", "hashed_tabular", call="predict", steps=256, runs_on_jax=False),
+    Workload("predict-cnn", "cnn", call="predict", steps=128),
 )
 
 CONTENDERS = (

@@ -1,6 +1,7 @@
-"""One contender's process: a single long `fit` or `predict` that waits between its rounds.
+"""One contender's process: one long `fit`, or many calls of `predict`, that wait between rounds.
 
-Staying inside one call keeps Keras's per-call set-up out of the step times.
+The clock times whole epochs and calls, without their set-up. It has no batch hook, since one would
+keep Keras from skipping work between steps, and the guard from merging them.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import resource
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,8 +26,7 @@ from benchmarks.results import Settings
 
 # Long enough that no contender gets to the end, and that compiling is worth the guard's while.
 _PLANNED_STEPS = 10_000_000
-_WARM_UP_STEPS = 3
-_CYCLES_BETWEEN_REPORTS = 10
+_SECONDS_BETWEEN_REPORTS = 3.0
 _IDLE_SECONDS = 0.05
 _LOGICAL_GPU_MEGABYTES = 1024
 
@@ -61,16 +61,21 @@ def _run(pipe: Connection, workload: Workload, contender: Contender, settings: S
         from keras_xla_guard import guard
 
         guard(job.model, mode=contender.guard_mode, verify=contender.verify)
+    options = {"verbose": 0, "callbacks": [clock]}
     if workload.call == "fit":
-        job.model.fit(
-            data, steps_per_epoch=_PLANNED_STEPS, shuffle=False, verbose=0, callbacks=[clock]
-        )
+        job.model.fit(data, steps_per_epoch=1, shuffle=False, verbose=0)
     else:
-        job.model.predict(data, steps=_PLANNED_STEPS, verbose=0, callbacks=[clock])
+        job.model.predict(data, steps=1, verbose=0)
+    clock.note_first_step()
+    if workload.call == "fit":
+        epochs = _PLANNED_STEPS // clock.steps
+        job.model.fit(data, steps_per_epoch=clock.steps, epochs=epochs, shuffle=False, **options)
+    while True:
+        job.model.predict(data, steps=clock.steps, **options)
 
 
 class _Clock(keras.callbacks.Callback):
-    """Runs `_script` between the steps: each of its `yield`s lets one call run."""
+    """Runs `_script` between the epochs: each of its `yield`s lets one run."""
 
     def __init__(
         self, pipe: Connection, workload: Workload, contender: Contender, settings: Settings
@@ -78,30 +83,40 @@ class _Clock(keras.callbacks.Callback):
         super().__init__()
         self._pipe, self._workload = pipe, workload
         self._contender, self._settings = contender, settings
-        self._steps_per_call = contender.steps_per_execution
+        per_call = contender.steps_per_execution
+        self.steps = math.ceil(workload.steps / per_call) * per_call
         self._gpus = tf.config.list_logical_devices("GPU")
-        self._started = time.perf_counter()
+        self._started = self._epoch_started = time.perf_counter()
+        self._first_step = self._epoch_seconds = 0.0
+        self._loss: float | None = None
         self._turns = self._script()
 
-    # A hook at the end of a batch would make Keras wait for a GPU on every step.
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        next(self._turns)
+    def note_first_step(self) -> None:
+        self._first_step = self._now() - self._started
 
-    on_predict_batch_begin = on_train_batch_begin
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        next(self._turns)
+        self._epoch_started = self._now()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._epoch_seconds = self._now() - self._epoch_started
+        self._loss = logs and logs["loss"]
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self.on_epoch_begin(0)
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self.on_epoch_end(0)
 
     def _script(self) -> Iterator[None]:
         yield
-        first_step = self._now() - self._started
-        for _ in range(math.ceil(_WARM_UP_STEPS * self._workload.cycle / self._steps_per_call)):
-            yield
         notes = []
         if self._contender.guard_mode == "auto":
             yield from self._settle()
             if not self._found("plan-chosen"):
                 notes.append("no plan was chosen during the warm-up")
-        self._pipe.send(
-            {"first_step_seconds": first_step, "warm_up_seconds": self._now() - self._started}
-        )
+        warm_up = self._now() - self._started
+        self._pipe.send({"first_step_seconds": self._first_step, "warm_up_seconds": warm_up})
         while self._pipe.recv() == "round":
             yield from self._round()
         self._pipe.send(self._last_words(notes))
@@ -112,25 +127,24 @@ class _Clock(keras.callbacks.Callback):
     def _settle(self) -> Iterator[None]:
         deadline = time.perf_counter() + self._settings.settle_seconds
         spent = None
-        for step in range(self._settings.settle_steps):
-            if step % (_CYCLES_BETWEEN_REPORTS * self._workload.cycle) == 0:
-                # Each trace of the step chooses for itself, so one choice may not be the last.
-                before, spent = spent, [each.startup_seconds for each in self._report().functions]
-                if spent == before and self._found("plan-chosen") and _is_idle():
-                    return
-            if time.perf_counter() > deadline:
+        while time.perf_counter() < deadline:
+            # Each trace of the step chooses for itself, so one choice may not be the last.
+            before, spent = spent, [each.startup_seconds for each in self._report().functions]
+            is_chosen = self._found("plan-chosen") and not self._found("still-timing")
+            if spent == before and is_chosen and _is_idle():
                 return
-            yield
+            yield from self._epochs_for(_SECONDS_BETWEEN_REPORTS)
 
     def _round(self) -> Iterator[None]:
-        if self._steps_per_call == 1:
-            yield  # Not timed: the other contenders have just had the caches.
-        start, steps = self._now(), 0
-        while steps == 0 or time.perf_counter() - start < self._settings.round_seconds:
-            for _ in range(math.ceil(self._workload.cycle / self._steps_per_call)):
-                yield
-                steps += self._steps_per_call
-        self._pipe.send({"step": (self._now() - start) / steps})
+        seconds, steps = yield from self._epochs_for(self._settings.round_seconds)
+        self._pipe.send({"step": seconds / steps})
+
+    def _epochs_for(self, least_seconds: float) -> Generator[None, None, tuple[float, int]]:
+        seconds, steps = 0.0, 0
+        while not steps or seconds < least_seconds:
+            yield
+            seconds, steps = seconds + self._epoch_seconds, steps + self.steps
+        return seconds, steps
 
     def _now(self) -> float:
         if self._contender.backend == "jax":
@@ -163,9 +177,7 @@ class _Clock(keras.callbacks.Callback):
             message["guard_report"] = self._report().to_dict()
             if self._found("guard-fault"):
                 notes.append("the guard met a fault of its own and ran plain")
-        if self._workload.call == "fit" and not np.isfinite(
-            self.model.get_metrics_result()["loss"]
-        ):
+        if not np.isfinite(self._loss or 0):
             message["error"] = "the loss is not finite"
         return message
 

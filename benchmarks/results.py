@@ -14,7 +14,6 @@ class Settings:
     rounds: int = 5
     round_seconds: float = 0.3
     # The longest that the guard may go on choosing a plan before the rounds start.
-    settle_steps: int = 10_000
     settle_seconds: float = 300.0
     timeout: float = 600.0
 
@@ -46,6 +45,8 @@ class Row:
     call: str
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
     skipped: str | None = None
+    # The step that the machine's matrix rate and memory bandwidth would allow.
+    limit_seconds: float | None = None
 
     def speed_up(self, contender: str, over: tuple[str, ...] = PEERS) -> float | None:
         """How many times as fast `contender` is as the fastest of `over`."""

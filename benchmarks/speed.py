@@ -24,8 +24,7 @@ FORMAT_VERSION = 1
 _SETTINGS_HELP = {
     "rounds": "timed rounds for each contender",
     "round_seconds": "the least length of a round",
-    "settle_steps": "the most warm-up steps in which the guard may choose a plan",
-    "settle_seconds": "the most warm-up seconds, after the first steps, for the same",
+    "settle_seconds": "the most warm-up seconds in which the guard may choose a plan",
     "timeout": "seconds after which a contender that does not answer counts as failed",
 }
 

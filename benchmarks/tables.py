@@ -52,11 +52,15 @@ def geometric_means(
 
 def _step_table(rows: Sequence[Row], contenders: Sequence[str]) -> str:
     ratios = [(name, base) for name in contenders if name not in PEERS for base in _BASELINES]
-    lines = [["Workload", *contenders, *(f"{name} over {base}" for name, base in ratios)]]
+    names = [f"{name} over {base}" for name, base in ratios]
+    lines = [["Workload", *contenders, *names, "guard's share of the limit"]]
     for row in rows:
         cells = [_cell(row.results[name], _step) for name in contenders]
         speed_ups = [row.speed_up(name, _BASELINES[base]) for name, base in ratios]
-        lines.append([row.workload, *cells, *(f"{x:.2f}" if x else "-" for x in speed_ups)])
+        cells += [f"{x:.2f}" if x else "-" for x in speed_ups]
+        step = row.results["guard"].median if "guard" in row.results else None
+        share = f"{row.limit_seconds / step:.0%}" if row.limit_seconds and step else "-"
+        lines.append([row.workload, *cells, share])
     return _table(lines)
 
 

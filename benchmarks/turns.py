@@ -57,7 +57,15 @@ def measure(
     finally:
         for player in players:
             player.stop()
+    with context.Pool(1) as pool:
+        row.limit_seconds = pool.apply(_limit_of, [workload])
     return row, environment
+
+
+def _limit_of(workload: Workload) -> float:
+    from benchmarks.limits import least_seconds
+
+    return least_seconds(workload)
 
 
 def _why_not_on_jax(workload: Workload) -> str:
