@@ -65,7 +65,7 @@ def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int
     outer = Graph([value.node for value in itertools.chain(*batches, captures)], [], [])
     builder, calls = Builder(outer.nodes), list[Node]()
     for batch in batches:
-        earlier = calls[-lanes:][:1] if len(calls) >= lanes else []
+        earlier = [calls[-lanes]] if len(calls) >= lanes else []
         calls.append(step.call_node(builder, batch + captures, earlier))
         outer.results += calls[-1].outputs[:-1]
     outer.results.append(builder.value("Pack", [call.outputs[-1] for call in calls]))
@@ -107,11 +107,11 @@ def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
     inputs = [_up_to_the_region(executable, outer, batch + captures) for batch in batches]
     checks = [node for node in outer.nodes if node.is_stateful]
     builder, taken = Builder(outer.nodes, device=region.plan.colour.device), [steps]
-    stacked: list[bool] = []
+    stacked, captured = list[bool](), set(captures)
     for index in region.lowered.used:
         value, each_steps = region.inputs[index], [each[index] for each in inputs]
         # The batches have the same shapes, and so agree in what follows from those.
-        is_shared = each_steps[0] in captures or value in executable.prepared.knowledge
+        is_shared = each_steps[0] in captured or value in executable.prepared.knowledge
         taken.append(each_steps[0] if is_shared else builder.value("Pack", each_steps))
         stacked.append(not is_shared)
     taken += [builder.constant(each) for each in region.lowered.parameters]

@@ -16,7 +16,9 @@ _SAVING_SIDE_BY_SIDE = 0.3
 _LANES_ON_A_CPU, _LONGEST_STEP = 3, 0.03
 # Ctrl-C and the progress bar wait for the end of a call.
 _SECONDS_PER_GROUP = 0.15
-_MOST_IN_A_LOOP, _MOST_SIDE_BY_SIDE = 32, 16
+_FEWEST, _MOST_IN_A_LOOP, _MOST_SIDE_BY_SIDE = 4, 32, 16
+# The batches of a call are all in memory at once.
+_BYTES_PER_GROUP = 32 << 20
 _MARGIN = 0.97
 
 
@@ -29,18 +31,20 @@ class Proposal(NamedTuple):
 
 
 def proposal_for(
-    step_seconds: float, inputs: int, changes_nothing: bool, is_on_a_cpu: bool
+    step_seconds: float, inputs: int, batch_bytes: int, changes_nothing: bool, is_on_a_cpu: bool
 ) -> Proposal | None:
-    """None where the step is so long that its call hardly counts."""
+    """None where the step is so long that its call hardly counts, or its batch is large."""
     if not 0 < step_seconds <= _LONGEST_STEP:
         return None
     saving = min((_SECONDS_PER_CALL + _SECONDS_PER_INPUT * inputs) / step_seconds, _MOST_SAVING)
     lanes = _LANES_ON_A_CPU if changes_nothing and is_on_a_cpu else 1
     saving = max(saving, _SAVING_SIDE_BY_SIDE * (lanes > 1))
-    # A power of two, so that the next fold mostly finds the same machine code.
-    size = 1 << int(math.log2(_SECONDS_PER_GROUP / step_seconds))
     most = _MOST_SIDE_BY_SIDE if changes_nothing else _MOST_IN_A_LOOP
-    return Proposal(min(size, most), lanes, saving) if saving >= _LEAST_SAVING else None
+    most = min(most, int(_SECONDS_PER_GROUP / step_seconds), _BYTES_PER_GROUP // (batch_bytes or 1))
+    if most < _FEWEST or saving < _LEAST_SAVING:
+        return None
+    # A power of two, so that the next fold mostly finds the same machine code.
+    return Proposal(1 << int(math.log2(most)), lanes, saving)
 
 
 class MergingRace:

@@ -92,7 +92,10 @@ class Merger:
             return
         budget = self._chooser.budget
         seconds = budget.usage.step_seconds(executable is not None, call.signature)
-        proposal = proposal_for(seconds, len(call.inputs), not self._writes, self._is_on_a_cpu)
+        size = sum(each.shape.num_elements() * each.dtype.size for each in upcoming.batches(1)[0])
+        proposal = proposal_for(
+            seconds, len(call.inputs), size, not self._writes, self._is_on_a_cpu
+        )
         cost = budget.cost if self._writes else 2 * budget.set_up_seconds
         if proposal is None or not budget.allows(call.outlook, seconds, proposal.saving, 1.0, cost):
             return

@@ -26,13 +26,18 @@ def test_merging_is_kept_only_if_it_is_faster(merged, wins, steps_per_epoch):
 
 
 def test_longer_steps_come_in_smaller_groups_and_then_alone():
-    sizes = [proposal_for(each, 50, False, True) for each in (1e-4, 0.01, 0.025, 1.0)]
+    sizes = [proposal_for(each, 50, 1000, False, True) for each in (1e-4, 0.01, 0.025, 1.0)]
     assert [each and each.size for each in sizes] == [32, 8, None, None]
+
+
+def test_so_do_larger_batches():
+    sizes = [proposal_for(1e-3, 50, each << 20, False, False) for each in (0, 3, 9)]
+    assert [each and each.size for each in sizes] == [32, 8, None]
 
 
 def test_steps_run_at_once_only_on_a_cpu_and_if_they_change_nothing():
     lanes = {
-        (is_pure, is_cpu): proposal_for(1e-3, 10, is_pure, is_cpu).lanes
+        (is_pure, is_cpu): proposal_for(1e-3, 10, 1000, is_pure, is_cpu).lanes
         for is_pure in (False, True)
         for is_cpu in (False, True)
     }

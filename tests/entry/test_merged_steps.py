@@ -85,6 +85,24 @@ def test_history_warnings_and_weights_are_those_of_plain(data, options, groups):
     assert max(groups) == 8 and "steps-merged" in ids(model) and model.steps_per_execution == 1
 
 
+def test_epoch_callbacks_act_on_the_same_model(groups, tmp_path):
+    def train(model):
+        path, callbacks = str(tmp_path / "best.weights.h5"), keras.callbacks
+        listed = [
+            callbacks.ReduceLROnPlateau("loss", min_delta=9, patience=1),
+            callbacks.ModelCheckpoint(path, "loss", save_best_only=True, save_weights_only=True),
+            callbacks.EarlyStopping("loss", min_delta=9, patience=3),
+        ]
+        history = model.fit(X, Y > 0, 4, epochs=9, verbose=0, callbacks=listed).history
+        model.load_weights(path)
+        return history
+
+    def build():
+        return small_model(optimizer="sgd", metrics=[keras.metrics.AUC(from_logits=True)])
+
+    assert both(build, train).optimizer.iterations.numpy() == 4 * 51 and sum(groups) > 100
+
+
 def test_ops_outside_xla_get_each_batch(groups):
     def build():
         word, numbers = keras.Input((1,), dtype="string"), keras.Input((4,))
