@@ -66,8 +66,8 @@ class MergingRace:
 
     def steps_to_merge(self, now: float, steps_left: int, size: int) -> int:
         """At the start of a step, with that many left in the epoch, itself included."""
-        if self._lap is not None:
-            start, left_then, length = self._lap
+        if (lap := self._lap) is not None:
+            start, left_then, length = lap
             steps = left_then - steps_left
             if 0 < steps < length and not self._race.turn:
                 return 0

@@ -112,7 +112,7 @@ class GuardedFunction:
         if session.merger.wants_a_look(route):
             session.look_at_merging(Call(signature, inputs, self._outlook(traced)), route, upcoming)
             self._publish(traced, session)
-        results = session.merger.run(inputs, upcoming)
+        results = session.merger.run(route, inputs, upcoming)
         route.steps_left -= len(results)
         self._calls += len(results)
         traced.calls += len(results)

@@ -54,9 +54,10 @@ class Merger:
         self._subject: tuple[Executable | None, Signature] | None = None
         self._merged: MergedSteps | None = None
         self._race, self._attempts = MergingRace(), 0
-        # The route of the latest look, and whether `_merged` may stand in for it.
-        self._route: Route | None = None
-        self._fits, self._next_look = False, 0.0
+        # The route of the latest look, and what may stand in for it. They change together, since
+        # a step on another thread may have other shapes.
+        self._latest: tuple[Route | None, MergedSteps | None] = None, None
+        self._next_look = 0.0
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -68,11 +69,11 @@ class Merger:
         return (Finding("steps-merged", detail=detail),)
 
     def wants_a_look(self, route: Route) -> bool:
-        return route is not self._route or time.perf_counter() >= self._next_look
+        return route is not self._latest[0] or time.perf_counter() >= self._next_look
 
     def look(self, call: Call, route: Route, upcoming: Upcoming, is_at_rest: bool) -> None:
         """Takes in finished work, and starts what is due if the choice of a plan `is_at_rest`."""
-        self._route, self._next_look = route, time.perf_counter() + _SECONDS_BETWEEN_LOOKS
+        self._latest, self._next_look = (route, None), time.perf_counter() + _SECONDS_BETWEEN_LOOKS
         if (done := self._slot.collect()) is not None:
             self._chooser.charge(done.seconds, done.was_in_background)
         candidate = self._plans.candidates.get(route.choice)
@@ -85,7 +86,8 @@ class Merger:
                 self._race = MergingRace()
             if self._merged is None and self._attempts < _MOST_ATTEMPTS:
                 self._prepare(call, subject[0], upcoming)
-        self._fits = is_free and subject == self._subject
+        if is_free and subject == self._subject:
+            self._latest = route, self._merged
 
     def _prepare(self, call: Call, executable: Executable | None, upcoming: Upcoming) -> None:
         if self._writes and (executable is None or upcoming.keeps_every_result):
@@ -115,10 +117,10 @@ class Merger:
     def _absorb(self, merged: MergedSteps | None) -> None:
         self._merged = merged
 
-    def run(self, inputs: list[tf.Tensor], upcoming: Upcoming) -> Sequence[Tensors]:
+    def run(self, route: Route, inputs: list[tf.Tensor], upcoming: Upcoming) -> Sequence[Tensors]:
         """The results of the steps that it has made, which may be none."""
-        merged, race = self._merged, self._race
-        if merged is None or not self._fits or (race.ratio is None and background.is_busy()):
+        (fitting, merged), race = self._latest, self._race
+        if merged is None or route is not fitting or (race.ratio is None and background.is_busy()):
             return ()
         wanted = race.steps_to_merge(time.perf_counter(), upcoming.steps, merged.size)
         batches = upcoming.batches(wanted) if wanted > 1 else []

@@ -129,6 +129,17 @@ def test_predictions_come_in_order(uses_xla, groups, monkeypatch):
     assert sum(groups) > 30
 
 
+def test_threads_get_their_own_predictions(groups):
+    def predict(model):
+        model.predict(X, 4, verbose=0)
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            jobs = [(X, 4), (-X, 4), (2 * X, 3)] * 3
+            return list(pool.map(lambda job: model.predict(*job, verbose=0), jobs))
+
+    both(small_model, predict)
+    assert groups
+
+
 def test_seeded_draws_go_on_in_their_stream(groups):
     def build():
         return small_model(keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))))

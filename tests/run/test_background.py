@@ -9,7 +9,7 @@ from support import assert_close, ids, normal, only_function, run_python, small_
 
 from keras_xla_guard import guard
 from keras_xla_guard._choose.budget import Budget
-from keras_xla_guard._run import background, work
+from keras_xla_guard._run import background, router, work
 
 X, Y = normal(8, 4), normal(8, 1)
 
@@ -17,6 +17,7 @@ X, Y = normal(8, 4), normal(8, 1)
 @pytest.fixture
 def every_job_is_long(monkeypatch):
     monkeypatch.setattr(Budget, "allows", lambda *arguments: True)
+    monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 0)
 
 
 def wait_for_the_other_thread():
