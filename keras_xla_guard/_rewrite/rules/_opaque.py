@@ -26,11 +26,16 @@ def is_made_by(value: Value, op_types: Collection[str]) -> bool:
     return value.node.op in op_types
 
 
+def _is_nan(x: tf.Tensor) -> tf.Tensor:
+    """The same HLO as `IsNan`, which TensorFlow takes 5 ms to lower, since it goes through MLIR."""
+    return tf.not_equal(x, x)
+
+
 def opaque(x: tf.Tensor) -> tf.Tensor:
     if x.dtype.is_integer:
         lowest = tf.constant(x.dtype.min, x.dtype)
         return tf.where(tf.equal(x, lowest), lowest, x)
-    return tf.where(tf.math.is_nan(x), tf.constant(float("nan"), x.dtype), x)
+    return tf.where(_is_nan(x), tf.constant(float("nan"), x.dtype), x)
 
 
 def rounded(x: tf.Tensor) -> tf.Tensor:
@@ -44,7 +49,7 @@ def true_divisor(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
     It multiplies by the reciprocal of a constant or broadcast divisor, and 41 * (1 / 41) < 1.
     """
-    return tf.where(tf.math.is_nan(x), x, y)
+    return tf.where(_is_nan(x), x, y)
 
 
 def ones_where(condition: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
