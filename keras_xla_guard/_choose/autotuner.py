@@ -9,12 +9,12 @@ import dataclasses
 import enum
 from collections.abc import Hashable, Mapping
 
-from keras_xla_guard._choose.choice import PLAIN, Choice, Family
+from keras_xla_guard._choose.choice import OTHER_FORMS, PLAIN, Choice, Family
 from keras_xla_guard._choose.race import Race
 
 # A challenger must win by more than the timing can be trusted.
 _MARGIN = 0.98
-# A plan this far ahead has beaten the plain kernels, so no more ops are given back to them.
+# A plan this far ahead has beaten the plain kernels, so only more XLA is worth a compilation.
 _FAR_AHEAD = 1 / 1.3
 
 
@@ -103,7 +103,8 @@ class Autotuner:
         is_far_ahead = (search.share(self.champion) or 1) <= _FAR_AHEAD
         untried = search.untried[is_a_variant:]
         if is_far_ahead:
-            untried = tuple(family for family in untried if family in self.champion.families)
+            outside = self.champion.families - OTHER_FORMS
+            untried = tuple(family for family in untried if family in outside)
         self.search = dataclasses.replace(search, untried=untried)
         self.state = self._rest()
 

@@ -12,7 +12,7 @@ from keras_xla_guard import _host as host
 from keras_xla_guard._choose.usage import Usage
 
 # Planning, compiling and verifying, until that has been timed once.
-_SECONDS_PER_PLAN, _SECONDS_PER_OP = 0.4, 0.0035
+_SECONDS_PER_PLAN, _SECONDS_PER_OP = 1.5, 0.0032
 # What a plain function's first call takes beyond a step.
 _SET_UP_SECONDS, _SET_UP_SECONDS_PER_OP = 0.01, 0.0005
 # What tracing takes, which is part of a job too.
@@ -22,7 +22,7 @@ _RISK, _SLACK = 0.08, 0.1
 # How much of a saving counts before it is made, where the steps that will make it are known of.
 _TRUST = 0.7
 # Planning is Python, which holds up the steps however many cores there are.
-_SHARE_IN_PYTHON = 0.3
+_SHARE_IN_PYTHON = 0.2
 # A step that spends more than this on each op is mostly arithmetic that XLA cannot shorten.
 _SECONDS_PER_SMALL_OP = 1e-4
 _SHARE_LEFT_BY_ONEDNN = 0.65
@@ -118,12 +118,14 @@ class Budget:
         # What has gone on for a while tends to go on as long again, unless its end is known.
         so_far, earlier = self._seconds_of_job, account.step_seconds - self._seconds_of_job
         horizon = earlier + (ahead if outlook.is_exact else max(ahead, so_far))
-        likely, known = (saving * share * max(each - cost, 0) for each in (horizon, ahead))
+        # The steps that run during the work gain nothing from it.
+        meanwhile = cost - loss
+        likely, known = (saving * share * max(each - meanwhile, 0) for each in (horizon, ahead))
         whole_job = account.tracing_seconds + account.step_seconds + ahead
         affordable = _RISK * whole_job + _SLACK + account.saved + _TRUST * known
         return likely >= loss and account.lost + loss <= affordable
 
     def _loss(self, seconds: float) -> float:
-        """What work on another thread costs the job."""
-        contention = (1.0 if self._is_on_a_cpu else 0.5) / host.cores()
+        """What work costs the job, as one more thread beside the steps' one for each core."""
+        contention = (1.0 if self._is_on_a_cpu else 0.5) / (host.cores() + 1)
         return seconds * (_SHARE_IN_PYTHON + (1 - _SHARE_IN_PYTHON) * contention)

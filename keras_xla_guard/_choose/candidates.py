@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from keras_xla_guard._choose.autotuner import Search
-from keras_xla_guard._choose.choice import Choice, Family
+from keras_xla_guard._choose.choice import OTHER_FORMS, Choice, Family
 from keras_xla_guard._choose.parts import later_parts
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.hazards import scatters_floats
@@ -19,8 +19,6 @@ from keras_xla_guard._rewrite.summed_products import product_summed_by
 
 # Below this, launching a region costs about what fusing its ops saves.
 _LEAST_WORK, _LEAST_WORK_IN_A_LOOP = 6, 40
-# These leave their ops in XLA.
-_OTHER_FORMS = frozenset({Family.SPEED_PASSES, Family.IN_PARTS})
 
 
 def _matching(pattern: str) -> Callable[[Prepared], list[Node]]:
@@ -106,7 +104,7 @@ def new_search(prepared: Prepared) -> Search:
 
 
 def policy_for(choice: Choice, prepared: Prepared, policy: Policy) -> Policy:
-    outside = [family for family in Family if family in choice.families - _OTHER_FORMS]
+    outside = [family for family in Family if family in choice.families - OTHER_FORMS]
     members = [node for family in outside for node in _members(family, prepared)]
     slower = {node: prepared.obstacles.get(node, Unreported.BY_CHOICE) for node in members}
     excluded = {**slower, **policy.excluded}

@@ -21,6 +21,10 @@ class Family(enum.Enum):
     IN_PARTS = "in parts"
 
 
+# These leave their ops in XLA.
+OTHER_FORMS = frozenset({Family.SPEED_PASSES, Family.IN_PARTS})
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     families: frozenset[Family] = frozenset()

@@ -14,8 +14,8 @@ from keras_xla_guard._report.functions import Timing
 
 # Where no clock may decide, this many steps are taken to pay for a compilation.
 _STEPS_THAT_PAY = 500
-# What another candidate may save over the best so far.
-_SAVING_OF_A_VARIANT = 0.1
+# What another candidate may save over the best so far. Most save nothing.
+_SAVING_OF_A_VARIANT = 0.05
 # A trace whose shapes vary may have a part that does not, and is looked at with this margin.
 _MARGIN_FOR_A_LOOK = 4
 # A shape that this share of the steps has.

@@ -90,3 +90,11 @@ def test_a_plan_that_is_far_ahead_still_tries_more_xla():
     while tuner.state is State.RACING:
         tuner.record(tuner.turn, (), 2.0 if tuner.turn == PLAIN else 1.0)
     assert (tuner.champion, tuner.next_candidate) == (guess, Choice())
+
+
+@pytest.mark.parametrize(("seconds", "races"), [(5, 1), (9, 2)])
+def test_a_plan_in_parts_is_compiled_again_as_a_whole_only_if_it_gains_little(seconds, races):
+    in_parts = Choice(frozenset({Family.IN_PARTS}))
+    tuner = Autotuner(Search(in_parts, (Family.IN_PARTS,)), PLAIN)
+    raced = tune(tuner, {PLAIN: 10, in_parts: seconds, MOST_XLA: 9.5})
+    assert raced == [in_parts, MOST_XLA][:races]

@@ -2,10 +2,16 @@
 
 import pytest
 
+from keras_xla_guard import _host as host
 from keras_xla_guard._choose.budget import Account, Budget, Outlook
 from keras_xla_guard._choose.chooser import Chooser, Rule
 
 pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(host, "cores", lambda: 2)
 
 
 def allows(outlook, step_seconds, steps_so_far=0, account=None, share=1.0):
@@ -20,6 +26,14 @@ def allows(outlook, step_seconds, steps_so_far=0, account=None, share=1.0):
 def test_it_counts_seconds_and_not_steps():
     assert allows(Outlook(steps_left=5, is_exact=True), 10)
     assert not allows(Outlook(steps_left=2000, is_exact=True), 1e-3)
+
+
+def test_a_large_model_compiles_in_a_job_of_twice_its_compilation():
+    def allows_job_of(seconds):
+        budget = Budget({"MatMul": 2500}, True, Account())
+        return budget.allows(Outlook(steps_left=seconds / 0.05, is_exact=True), 0.05, 0.35)
+
+    assert allows_job_of(20) and not allows_job_of(10)
 
 
 def test_a_job_of_unknown_length_has_to_show_itself_long():

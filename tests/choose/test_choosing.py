@@ -221,7 +221,7 @@ def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
 
 def test_a_long_job_takes_up_the_search_of_a_short_one(clock, tmp_path):
     clock[0].update({PLAIN: 0.2, ALL: 0.19, NO_PRODUCTS: 0.01})
-    short, _ = loop(guard(cache_dir=tmp_path), steps=55)
+    short, _ = loop(guard(cache_dir=tmp_path), steps=64)
     assert [timing.plan for timing in only_function(short).timings] == ["the plain graph", "XLA"]
     forget_this_process()
     clock[0].update({PLAIN: 4, ALL: 3.8, NO_PRODUCTS: 1})
