@@ -56,6 +56,8 @@ class Shortcuts:
             importlib.import_module(f"{_PACKAGE}.{name}")
             for name in ("function_context", "function_type_utils", "tracing_compilation")
         )
+        calls = importlib.import_module(f"{_PACKAGE}.polymorphic_function")
+        self._count_call = calls._frequent_tracing_detector_manager.called_without_tracing
         # The kinds of call that have come before, and so have their trace.
         self._seen: set[Hashable] = set()
         self._known: dict[Hashable, Shortcut | None] = {}
@@ -85,6 +87,9 @@ class Shortcuts:
                 places = {id(tensor): place for place, tensor in enumerate(tensors)}
                 own = [places[id(each)] for each in shortcut.arguments(nested)]
                 self._named[name] = shortcut._replace(places=own)
+        if name in self._named:
+            # Uncounted, the few calls that trace would draw TensorFlow's warning about retracing.
+            self._count_call(self._function._key_for_call_stats)
         return self._named.get(name)
 
     def answer_next_call(self, items: list[Any], result: Any) -> None:

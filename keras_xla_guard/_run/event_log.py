@@ -29,12 +29,14 @@ class EventLog:
         self._told: set[Hashable] = set()
         self._has_announced = self._has_summed_up = False
 
-    def announce(self) -> None:
+    def announce(self, is_reused: bool) -> None:
         with self._lock:
             if self._verbose and not self._has_announced and tf_internals.is_chief():
                 self._has_announced = True
                 again = " after all, as it goes on being called" * ("too-short" in self._told)
-                _emit(f"{text.PREFIX}compiling {text.step_name(self._function)} with XLA{again}...")
+                step = text.step_name(self._function)
+                work = f"reusing the code of {step}" if is_reused else f"compiling {step} with XLA"
+                _emit(f"{text.PREFIX}{work}{again}...")
 
     def update(self, report: FunctionReport) -> None:
         with self._lock:

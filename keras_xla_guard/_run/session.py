@@ -58,9 +58,9 @@ class Session:
         target: Target,
         options: Options,
         step: Step,
-        announce: Callable[[], None],
+        announce: Callable[[bool], None],
     ) -> None:
-        """`announce` tells the user that a compilation starts."""
+        """`announce` tells the user that a compilation starts, or with True that it is reused."""
         self._trace, self._options, self._step = trace, options, step
         self._announce, self._lock = announce, threading.RLock()
         self._plans = Plans(trace, target, options)
@@ -79,7 +79,7 @@ class Session:
         self.state = SessionState()
         self._fault: Finding | None = None
         self._recording: Recording | None = None
-        self._has_ended, self._step_start = False, 0.0
+        self._has_ended, self._step_start, self._has_code_at_hand = False, 0.0, False
 
     @property
     def routes(self) -> Mapping[Signature, Route]:
@@ -232,6 +232,7 @@ class Session:
         if self._chooser.rule is Rule.TIMED and (recall := self._plans.look_up()) is not None:
             at_hand = recall.entry.choice_at_hand(call.signature)
             if at_hand is not None:
+                self._has_code_at_hand = at_hand.uses_xla
                 return at_hand.uses_xla
         if call.priority is not Priority.FIRST:
             return False
@@ -292,7 +293,7 @@ class Session:
     def _plan(self, in_foreground: bool = False) -> bool:
         if self._plans.planning is None:
             if not self._trace.has_pinned_streams:
-                self._announce()
+                self._announce(self._has_code_at_hand)
             self._do(self._plans.planning_work(), in_foreground=in_foreground)
         return self._plans.planning is not None
 
@@ -392,7 +393,7 @@ class Session:
         else:
             snapshot = plans.snapshot(call, kept, outlasts_the_step=not self._slot.runs_at_once)
         if depth is None:
-            self._announce()
+            self._announce(self._has_code_at_hand)
         executable = candidate.executable
 
         def afterwards(seconds: float) -> None:

@@ -103,3 +103,18 @@ def test_called_too_late_it_says_what_to_move_and_keeps_plans(tmp_path, caplog, 
 def test_it_needs_a_path():
     with pytest.raises(TypeError, match="folder's path"):
         enable_cache(None)
+
+
+def test_later_folds_say_that_they_reuse_code_and_draw_no_warning_about_retracing():
+    log = run_python("""
+        import keras, numpy as np
+        from keras_xla_guard import guard
+
+        for _ in range(6):
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+            model.compile("adam", "mse", jit_compile=True)
+            guard(model).fit(np.ones((64, 4)), np.ones((64, 1)), batch_size=2, verbose=0)
+    """)
+    assert log.count("compiling the training step") == 1
+    assert log.count("reusing the code of the training step") == 5
+    assert "retracing" not in log
