@@ -176,7 +176,8 @@ class Chooser:
         if self.is_challenged:
             return Finding("still-timing", detail=outcome.so_far(tuner, self.seconds))
         if tuner.champion == PLAIN and not tuner.search.times and not tuner.search.unusable:
-            return Finding("too-short") if self._is_too_short or has_ended else None
+            detail = outcome.too_short(self.usage.step_seconds(in_xla=False), self.budget.cost)
+            return Finding("too-short", detail=detail) if self._is_too_short or has_ended else None
         seconds = self.usage.step_seconds(tuner.champion.uses_xla)
         return Finding(
             "plan-chosen", detail=outcome.in_words(tuner, seconds, self.seconds, self._is_recalled)

@@ -32,6 +32,12 @@ def so_far(tuner: Autotuner, cost: float) -> str:
     return f"{doing}. Start-up took {cost:.1f} s so far."
 
 
+def too_short(step_seconds: float, cost: float) -> str:
+    """`step_seconds` is 0 if no step has been timed."""
+    step = f", and a step takes {float(f'{1000 * step_seconds:.2g}'):g} ms" * bool(step_seconds)
+    return f"The job is too short for a compilation: that would take about {cost:.0f} s{step}."
+
+
 def timings(tuner: Autotuner, step_seconds: float) -> tuple[Timing, ...]:
     times = tuner.search.times
     if tuner.champion not in times or not step_seconds:

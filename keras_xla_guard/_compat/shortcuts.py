@@ -80,17 +80,18 @@ class Shortcuts:
         if tf.config.functions_run_eagerly():
             return None
         name = kind, self._context.make_function_context()
-        if name not in self._named and _are_distinct(tensors):
+        shortcut = self._named.get(name)
+        if shortcut is None and _are_distinct(tensors):
             nested: list[tf.Tensor] = []
             shortcut = self._known.get(self._key((nest(tensors),), {}, nested))
             if shortcut is not None:
                 places = {id(tensor): place for place, tensor in enumerate(tensors)}
                 own = [places[id(each)] for each in shortcut.arguments(nested)]
-                self._named[name] = shortcut._replace(places=own)
-        if name in self._named:
+                shortcut = self._named[name] = shortcut._replace(places=own)
+        if shortcut is not None:
             # Uncounted, the few calls that trace would draw TensorFlow's warning about retracing.
             self._count_call(self._function._key_for_call_stats)
-        return self._named.get(name)
+        return shortcut
 
     def answer_next_call(self, items: list[Any], result: Any) -> None:
         """This thread's next call returns `result`, if it is passed a list of those objects."""

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value, data_ancestors
 from keras_xla_guard._rewrite.context import Context
+from keras_xla_guard._rewrite.rules._opaque import opaque
 from keras_xla_guard._rewrite.templates import splice
 
 _DIFFERENCES = ("Sub", "SquaredDifference")
@@ -35,7 +36,7 @@ def round_cancelling_products(graph: Graph, context: Context) -> None:
                 for value in node.inputs:
                     if value.node.op in _PRODUCTS:
                         builder = Builder(inner.nodes, value.node, rule="round_product")
-                        rounded[value] = rounded.get(value) or splice(builder, _rounded, [value])[0]
+                        rounded[value] = rounded.get(value) or splice(builder, opaque, [value])[0]
                 node.inputs = [rounded.get(value, value) for value in node.inputs]
         if rounded:
             inner.tidy()
@@ -48,8 +49,3 @@ def _may_cancel(node: Node, users: Mapping[Value, list[Node]]) -> bool:
     scaled = users.get(Value(node), [])
     writes = users.get(Value(scaled[0]), []) if [each.op for each in scaled] == ["Mul"] else []
     return [each.op for each in writes] != ["AssignAddVariableOp"]
-
-
-def _rounded(product: tf.Tensor) -> tf.Tensor:
-    """The same number, in a form that no compiler fuses with an addition."""
-    return tf.where(tf.math.is_nan(product), tf.constant(float("nan"), product.dtype), product)

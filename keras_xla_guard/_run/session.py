@@ -79,7 +79,7 @@ class Session:
         self.state = SessionState()
         self._fault: Finding | None = None
         self._recording: Recording | None = None
-        self._has_ended, self._step_start, self._has_code_at_hand = False, 0.0, False
+        self._has_ended, self._step_start = False, 0.0
 
     @property
     def routes(self) -> Mapping[Signature, Route]:
@@ -229,16 +229,20 @@ class Session:
             return True
         if self._usage.steps_with(call.signature) > 1:
             return False
-        if self._chooser.rule is Rule.TIMED and (recall := self._plans.look_up()) is not None:
-            at_hand = recall.entry.choice_at_hand(call.signature)
-            if at_hand is not None:
-                self._has_code_at_hand = at_hand.uses_xla
-                return at_hand.uses_xla
+        if self._chooser.rule is Rule.TIMED and (at_hand := self._at_hand(call)) is not None:
+            return at_hand.uses_xla
         if call.priority is not Priority.FIRST:
             return False
         unguarded = self._step.unguarded
         is_wanted = unguarded is Unguarded.SWITCHED_OFF or self._chooser.rule is Rule.FIXED
         return self._needs_xla or (is_wanted and self._step.has_gradients)
+
+    def _at_hand(self, call: Call) -> Choice | None:
+        recall = self._plans.look_up()
+        return recall.entry.choice_at_hand(call.signature) if recall else None
+
+    def _announce_work(self, call: Call) -> None:
+        self._announce((self._at_hand(call) or PLAIN).uses_xla)
 
     @property
     def _needs_xla(self) -> bool:
@@ -271,7 +275,7 @@ class Session:
             ):
                 self._recording = self._recording if self._usage.steps == 1 else None
                 return False
-        if not self._plan(in_foreground=is_pinning):
+        if not self._plan(call, in_foreground=is_pinning):
             return False
         assert plans.recall is not None and plans.new_search is not None
         known = plans.recall.entry.search
@@ -290,16 +294,16 @@ class Session:
         """Unseeded draws are the one thing that a verification cannot repeat."""
         return self._options.verify and not self._trace.has_unseeded_streams
 
-    def _plan(self, in_foreground: bool = False) -> bool:
+    def _plan(self, call: Call, in_foreground: bool = False) -> bool:
         if self._plans.planning is None:
             if not self._trace.has_pinned_streams:
-                self._announce(self._has_code_at_hand)
+                self._announce_work(call)
             self._do(self._plans.planning_work(), in_foreground=in_foreground)
         return self._plans.planning is not None
 
     def _make_ready(self, choice: Choice, call: Call, is_needed_now: bool) -> None:
         plans = self._plans
-        if self._plan() and choice not in plans.candidates:
+        if self._plan(call) and choice not in plans.candidates:
             self._do(plans.building_work(choice))
         candidate = plans.candidates.get(choice)
         if candidate is None or not candidate.lacks(call.signature):
@@ -393,7 +397,7 @@ class Session:
         else:
             snapshot = plans.snapshot(call, kept, outlasts_the_step=not self._slot.runs_at_once)
         if depth is None:
-            self._announce(self._has_code_at_hand)
+            self._announce_work(call)
         executable = candidate.executable
 
         def afterwards(seconds: float) -> None:

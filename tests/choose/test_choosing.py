@@ -134,6 +134,7 @@ def test_a_job_that_grows_long_is_compiled_after_few_timed_steps(clock):
     for _ in range(2):
         model.fit(X, Y, batch_size=1, epochs=6, verbose=0)
     assert ids(model) == {"too-short"} and len(clock[1]) < 25
+    assert "and a step takes 4 ms." in only_function(model).findings[0].detail
     model.fit(X, Y, batch_size=1, epochs=200, verbose=0)
     assert ids(model) - {"steps-merged"} == {"plan-chosen"} and only_function(model).regions == 1
 

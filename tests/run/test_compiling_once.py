@@ -105,15 +105,17 @@ def test_it_needs_a_path():
         enable_cache(None)
 
 
-def test_later_folds_say_that_they_reuse_code_and_draw_no_warning_about_retracing():
-    log = run_python("""
+@pytest.mark.parametrize("mode", ["auto", "xla"])
+def test_later_folds_say_that_they_reuse_code_and_draw_no_warning_about_retracing(mode):
+    log = run_python(f"""
         import keras, numpy as np
         from keras_xla_guard import guard
 
         for _ in range(6):
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
             model.compile("adam", "mse", jit_compile=True)
-            guard(model).fit(np.ones((64, 4)), np.ones((64, 1)), batch_size=2, verbose=0)
+            guard(model, mode="{mode}")
+            model.fit(np.ones((64, 4)), np.ones((64, 1)), batch_size=2, verbose=0)
     """)
     assert log.count("compiling the training step") == 1
     assert log.count("reusing the code of the training step") == 5
