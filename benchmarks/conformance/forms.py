@@ -16,8 +16,10 @@ import tensorflow as tf
 from benchmarks.conformance.batches import is_inexact
 from benchmarks.conformance.case import Input, Probe
 from keras_xla_guard._build.executable import compile_step
+from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat.tf_internals import function_caller
 from keras_xla_guard._diagnose.obstacles import Obstacle
+from keras_xla_guard._diagnose.target import Target
 from keras_xla_guard._graph.evaluate import run_node
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.plan import Policy, RegionPlan
@@ -85,7 +87,7 @@ class PlainForm:
 class XlaForm:
     def __init__(self, plain: PlainForm) -> None:
         self._plain, traced = plain, plain.traced
-        target = current_target([*traced.inputs[: len(plain.inputs)], *traced.captured_inputs])
+        target = self._target([*traced.inputs[: len(plain.inputs)], *traced.captured_inputs])
         prepared = prepare(import_graph(traced.graph), target)
         self._graph, self._executable = prepared.graph, compile_step(prepared, Policy())
         self.outside = {node.op for node in self._executable.plan.outside}
@@ -98,6 +100,12 @@ class XlaForm:
         self.rewritten = {node.op for node in self._graph.walk() if node.rewrite or node.bucket}
         self.has_regions = bool(self._executable.regions)
 
+    def _target(self, inputs: list[tf.Tensor]) -> Target:
+        return current_target(inputs)
+
+    def _run(self, region: Region, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], int]:
+        return region.run_compiled(inputs)
+
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """The results, or None if a condition fails, so that the guard would run plain."""
         given = self._plain.feed(arrays) + self._plain.traced.captured_inputs
@@ -109,7 +117,7 @@ class XlaForm:
         for unit in self._executable.plan.schedules[self._graph]:
             if isinstance(unit, RegionPlan):
                 region = self._executable.regions[unit]
-                outputs, failed_check = region.run_compiled(list(map(look_up, region.inputs)))
+                outputs, failed_check = self._run(region, list(map(look_up, region.inputs)))
                 if failed_check:
                     return None
             else:

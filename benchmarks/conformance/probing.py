@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import enum
 import re
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -50,7 +51,7 @@ class Result:
     unexplained: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def run_probe(probe: Probe) -> Result:
+def run_probe(probe: Probe, form: Callable[[PlainForm], XlaForm] = XlaForm) -> Result:
     try:
         plain = PlainForm(probe)
         if not plain(next(batches(plain.inputs, plain.incoming)).arrays):
@@ -59,7 +60,7 @@ def run_probe(probe: Probe) -> Result:
         if _NOT_IN_PLAIN.search(str(error)):
             return Result(Status.NOT_IN_PLAIN)
         raise
-    xla, comparison = XlaForm(plain), Comparison(probe, plain)
+    xla, comparison = form(plain), Comparison(probe, plain)
     result = Result(Status.COMPARED, _op_types(plain), xla.outside, xla.rewritten)
     if xla.broken_rules:
         result.unexplained[MILD] = xla.broken_rules[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
 import tensorflow as tf
@@ -15,16 +15,17 @@ from benchmarks.conformance.probing import Result, Status, run_probe
 # XLA never frees what it has compiled.
 _PROBES_PER_PROCESS = 300
 _SECONDS_PER_PROBE = 120
+Run = Callable[[Probe], Result]
 
 
-def run_apart(probes: Sequence[Probe]) -> Iterator[Result]:
+def run_apart(probes: Sequence[Probe], run: Run = run_probe) -> Iterator[Result]:
     """One result for each probe. Call it before this process has run any TensorFlow op."""
     gc.freeze()  # Otherwise each worker's collector would copy all that was imported.
     context, done = multiprocessing.get_context("fork"), 0
     while done < len(probes):
         share = probes[done : done + _PROBES_PER_PROCESS]
         ours, theirs = context.Pipe(duplex=False)
-        worker = context.Process(target=_serve, args=(share, theirs), daemon=True)
+        worker = context.Process(target=_serve, args=(share, run, theirs), daemon=True)
         worker.start()
         theirs.close()
         try:
@@ -41,13 +42,13 @@ def run_apart(probes: Sequence[Probe]) -> Iterator[Result]:
             worker.join()
 
 
-def _serve(probes: Sequence[Probe], pipe: Connection) -> None:
+def _serve(probes: Sequence[Probe], run: Run, pipe: Connection) -> None:
     # The graphs are so small that handing their ops to other threads is most of their time.
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.threading.set_intra_op_parallelism_threads(1)
     for probe in probes:
         try:
-            pipe.send(run_probe(probe))
+            pipe.send(run(probe))
         except Exception as error:
             pipe.send(_failure(f"{type(error).__name__}: {' '.join(str(error).split()):.300}"))
 

@@ -1,0 +1,115 @@
+"""Saves the HLO of each workload's step: stock XLA's, and the guard's with and without `verify`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import workloads
+from benchmarks.catalogue import WORKLOADS
+from benchmarks.gpu import files, large_models
+from benchmarks.gpu.lowering import GPU, Call
+from keras_xla_guard._build.executable import compile_step
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._explain.devices import target_for
+from keras_xla_guard._explain.steps import TracedStep, trace_model
+from keras_xla_guard._graph.evaluate import run_node
+from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._options import Options
+from keras_xla_guard._partition.plan import RegionPlan
+from keras_xla_guard._run.trace import Trace
+from keras_xla_guard._trace.importer import import_graph
+
+_MOST_FLOATS_CARRIED = 4096
+# For each name, the builder of its job, and the step.
+_STEPS: dict[str, tuple[Callable[[workloads.Rng], workloads.Job], str]] = {
+    **{
+        each.name: (getattr(workloads, each.builder), "train" if each.call == "fit" else "predict")
+        for each in WORKLOADS
+        if each.replicas == 1
+    },
+    "resnet50": (large_models.resnet50, "train"),
+    "large-transformer": (large_models.transformer, "train"),
+    "large-transformer-float16": (
+        functools.partial(large_models.transformer, policy="mixed_float16"),
+        "train",
+    ),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu.record_steps", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=_STEPS, default=_STEPS, metavar="NAME")
+    parser.add_argument("--deterministic", action="store_true", help="plan under op determinism")
+    args = parser.parse_args()
+    if args.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    for name in args.only:
+        build, step = _STEPS[name]
+        keras.utils.set_random_seed(0)
+        forms = record(build(np.random.default_rng(0)), step)
+        files.write(args.folder / f"{name}.xz", forms)
+        print(name, {form: len(programs) for form, programs in forms.items()}, flush=True)
+
+
+def record(job: workloads.Job, step: str) -> dict[str, list[files.Program]]:
+    """The programs of each form of the step. Stock XLA has none where it cannot lower it."""
+    optimizer = keras.optimizers.Adam(job.learning_rate)
+    job.model.compile(optimizer, job.loss, metrics=list(job.metrics), jit_compile=False)
+    batch = next(iter(job.data))
+    traced = trace_model(job.model, step, batch if step == "train" else batch[:1])
+    forms = {
+        form: [_program(call, has_flag=True) for call in _regions(traced, verify)]
+        for form, verify in (("guard", True), ("unverified", False))
+    }
+    try:
+        whole = Call(import_graph(traced.concrete.graph), traced.inputs, ())
+        forms["stock"] = [_program(whole, has_flag=False)]
+    except (ValueError, tf.errors.OpError) as error:
+        print(f"Stock XLA: {error!s:.200}")
+    return forms
+
+
+def _regions(traced: TracedStep, verify: bool) -> Iterator[Call]:
+    """Runs the step plain as far as its last region, to find the inputs of each."""
+    trace = Trace(TracedFunction.of(traced.concrete))
+    target, here = target_for(GPU, traced.inputs)
+    states = trace.stream_states(here)
+    planning = trace.plan_for(target, Options(mode="xla", verify=verify))
+    executable, graph = compile_step(planning.prepared, planning.policy), planning.prepared.graph
+    values = dict(zip(map(Value, graph.args), states.after(traced.inputs), strict=True))
+    units = executable.plan.schedules[graph]
+    last = max(place for place, unit in enumerate(units) if isinstance(unit, RegionPlan))
+    for unit in units[: last + 1]:
+        region = executable.regions[unit] if isinstance(unit, RegionPlan) else None
+        inputs = [
+            values[each] if each in values else run_node(each.node, [])[0]
+            for each in (region or unit).inputs
+        ]
+        if region:
+            yield Call.of(region, inputs)
+        if unit is not units[last] and (region or unit.op != "NoOp"):
+            outputs = region.plain(inputs) if region else run_node(unit, inputs)
+            values.update(zip(unit.outputs, outputs, strict=True))
+
+
+def _program(call: Call, has_flag: bool) -> files.Program:
+    return files.Program(call.hlo(), [list(map(_carried, call.arguments))], call.updated, has_flag)
+
+
+def _carried(tensor: tf.Tensor) -> bytes | files.Noise:
+    array = np.asarray(tensor)
+    if tensor.dtype.is_floating and array.size > _MOST_FLOATS_CARRIED:
+        return files.Noise(float(array.mean(dtype="float64")), float(array.std(dtype="float64")))
+    return array.tobytes()
+
+
+if __name__ == "__main__":
+    main()
