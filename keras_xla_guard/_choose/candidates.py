@@ -14,7 +14,9 @@ from keras_xla_guard._diagnose.hazards import scatters_floats
 from keras_xla_guard._diagnose.obstacles import Unreported, finding_of
 from keras_xla_guard._graph.ir import LOOPS, Node
 from keras_xla_guard._partition.plan import Policy
+from keras_xla_guard._rewrite.loop_products import products_summed_by
 from keras_xla_guard._rewrite.prepare import Prepared
+from keras_xla_guard._rewrite.slice_gradients import items_cleared_by, slices_added_by
 from keras_xla_guard._rewrite.summed_products import product_summed_by
 
 # Below this, launching a region costs about what fusing its ops saves.
@@ -63,6 +65,11 @@ def _rewritten(prepared: Prepared) -> list[Node]:
     ]
 
 
+def _sped_up(prepared: Prepared) -> list[Node]:
+    patterns = product_summed_by, products_summed_by, slices_added_by, items_cleared_by
+    return [node for node in prepared.graph.walk() if any(find(node) for find in patterns)]
+
+
 def _in_later_parts(prepared: Prepared) -> list[Node]:
     """With oneDNN, parts were only ever measured to cost time."""
     return [] if tf_internals.uses_onednn() else list(later_parts(prepared))
@@ -75,7 +82,7 @@ _MEMBERS: dict[Family, Callable[[Prepared], list[Node]]] = {
     Family.REWRITTEN: _rewritten,
     Family.SCATTERS: _scatters,
     Family.PRODUCTS: _matching("MatMul|Einsum"),
-    Family.SPEED_PASSES: lambda prepared: list(filter(product_summed_by, prepared.graph.walk())),
+    Family.SPEED_PASSES: _sped_up,
     Family.IN_PARTS: _in_later_parts,
 }
 

@@ -195,8 +195,16 @@ KINDS = {
     "products-merged": Kind(
         "rewritten",
         "was merged into one product",
-        "TensorFlow makes this kernel's gradient once for each example, with {op}, and sums them.",
+        "TensorFlow makes this kernel's gradient once for each example or time step, with {op}, "
+        "and sums them.",
         "Replaced the products and their sum with one matrix product, which is faster.",
+        _NOTHING,
+    ),
+    "updated-in-place": Kind(
+        "rewritten",
+        "is updated in place",
+        "For the gradient of one slice, XLA's {op} would go over the whole tensor.",
+        "Made it update that slice alone, which is faster.",
         _NOTHING,
     ),
     "determinism-relaxed": Kind(

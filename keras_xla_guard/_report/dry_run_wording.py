@@ -15,6 +15,7 @@ _ACTIONS = {
     "loop-bounded": "Work out the number of iterations from the loop's counter, and compile it.",
     "op-rewritten": "Replace it with ops that give the same result and that XLA compiles.",
     "products-merged": "Replace the products and their sum with one matrix product.",
+    "updated-in-place": "Make it update that slice alone.",
     "determinism-relaxed": "Switch determinism off while that op alone compiles, and then back on.",
     "data-dependent-constant": "Compute it first, and compile once for each value that recurs.",
     "varying-size": "Give that part a region of its own, so that the rest compiles only once.",

@@ -17,9 +17,11 @@ from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
 from keras_xla_guard._rewrite.finite import check_finite
 from keras_xla_guard._rewrite.folding import shield_costly_constants
 from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
+from keras_xla_guard._rewrite.loop_products import multiply_after_loops
 from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.parameters import lift_rates, lift_seeds
 from keras_xla_guard._rewrite.products import round_cancelling_products
+from keras_xla_guard._rewrite.slice_gradients import add_slices_in_place, read_before_clearing
 from keras_xla_guard._rewrite.summed_products import merge_summed_products
 from keras_xla_guard._rewrite.writes import settle_variables
 
@@ -69,11 +71,14 @@ PASSES: tuple[Pass, ...] = (
     # These follow the user's own ops, so they come before any rule replaces those.
     pad_sizes,
     merge_summed_products,
+    multiply_after_loops,
     check_finite,
     round_cancelling_products,
     lift_seeds,
     saved_state.bound_stacks,
     apply_rewrites,
+    read_before_clearing,
+    add_slices_in_place,
     refuse_dynamic_sizes,
     # These three change what loops and branches save, each after the last has had its pick.
     pass_invariants_to_gradients,

@@ -35,12 +35,12 @@ def merge_summed_products(graph: Graph, context: Context) -> None:
         found = [(node, product) for node in inner.nodes if (product := product_summed_by(node))]
         for node, product in found:
             builder = Builder(inner.nodes, product, rule=merge_summed_products.__name__)
-            node.inputs[0] = splice(builder, _over_all_rows, product.inputs)[0]
+            node.inputs[0] = splice(builder, over_all_rows, product.inputs)[0]
             context.sped_up.append((product.source, "products-merged"))
         if found:
             inner.tidy()
 
 
-def _over_all_rows(x: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+def over_all_rows(x: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     rows = (tf.reshape(each, [-1, tf.shape(each)[-1]]) for each in (x, gradient))
     return tf.matmul(*rows, transpose_a=True)

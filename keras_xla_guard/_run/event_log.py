@@ -18,7 +18,7 @@ _LOCAL = frozenset(
 )
 
 # Nearly every model has these, and they need no attention. The report keeps them.
-_ROUTINE = frozenset({"random-rewritten", "loop-bounded", "products-merged"})
+_ROUTINE = frozenset({"random-rewritten", "loop-bounded", "products-merged", "updated-in-place"})
 
 
 class EventLog:
