@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._rewrite.registry import Op, Site, rule
 from keras_xla_guard._rewrite.rules._shared import (
     computes_on_data,
@@ -74,6 +75,8 @@ def gather_rows_and_columns(op: Op, images: tf.Tensor, size: tf.Tensor) -> tf.Te
     require((size > 0) & (shape[3] > 0))
     for axis in (1, 2):
         taps = _taps(op, shape[axis], tf.maximum(size[axis - 1], 1))
+        # Or XLA works out each old pixel anew for every new one that it goes into.
+        images = xla_ops.barrier(images)
         parts = [_weighted(tf.gather(images, rows, axis=axis), w, axis) for rows, w in taps]
         images = sum(parts[1:], parts[0])
     return images
