@@ -162,6 +162,15 @@ def calling_loop() -> Loop | None:
     return _loop_in(sys._getframe(2))
 
 
+def predictions_of_caller() -> Any:
+    """What the `predict` that has called the function that asks has collected, or None.
+
+    It is nested as the model's outputs are, with a list of all batches in the place of each.
+    """
+    frame = sys._getframe(2)
+    return frame.f_locals.get("outputs") if _loop_in(frame) else None
+
+
 def _loop_in(frame: FrameType) -> Loop | None:
     method = frame.f_code.co_name
     if method not in _LOOPS or not is_trainer_file(frame.f_code.co_filename):

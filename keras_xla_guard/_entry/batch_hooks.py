@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_xla_guard._compat import keras_internals
+from keras_xla_guard._entry.predictions import join_batches
 
 _MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
 # With `save_freq="epoch"`, their batch hooks do nothing.
@@ -94,6 +95,8 @@ class BatchHooks:
         for name in self.by_name():
             delattr(self._callbacks, name)
         self._call(f"on_{self._mode}_end", logs)
+        if self._mode == "predict":
+            join_batches(keras_internals.predictions_of_caller())
 
     def _look_at_callbacks(self) -> None:
         """Any hook that runs may add hooks and other callbacks, so this follows each."""

@@ -210,3 +210,27 @@ def test_running_functions_eagerly_still_takes_effect():
     finally:
         tf.config.run_functions_eagerly(False)
     assert eager == [True] * 11
+
+
+def test_predictions_of_every_kind_are_joined_as_in_plain(monkeypatch):
+    class Several(keras.Model):
+        def call(self, x):
+            rows = tf.reduce_sum(x, 1)
+            return {
+                "rows": [rows, (tf.strings.as_string(rows > 0),)],
+                "x": x,
+                "sum": tf.reduce_sum(x),
+            }
+
+    def predict(model):
+        widths = tf.data.Dataset.range(1, 5).map(lambda n: tf.constant(X)[:n, :n])
+        return tf.nest.flatten(model.predict(widths, verbose=0), expand_composites=True)
+
+    trainer, counts = sys.modules["keras.src.backend.tensorflow.trainer"], []
+    expected, join = predict(Several()), trainer.potentially_ragged_concat
+    monkeypatch.setattr(
+        trainer, "potentially_ragged_concat", lambda parts: counts.append(len(parts)) or join(parts)
+    )
+    for actual, wanted in zip(predict(guard(Several(), verbose=0)), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+    assert sorted(counts) == [1, 1, 4, 4]

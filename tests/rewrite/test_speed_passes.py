@@ -162,6 +162,7 @@ def test_rows_are_saved_only_if_their_product_is_much_larger(rows, saved_rows):
     assert_close(rest + tf.matmul(saved[1], saved[0], True), tf.matmul(x, gradient, True))
 
 
+@pytest.mark.filterwarnings("ignore:.*a mask attached")
 @pytest.mark.parametrize("layer", [keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN])
 def test_masked_recurrent_layers_train_as_in_plain(layer):
     def build():

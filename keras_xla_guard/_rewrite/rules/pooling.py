@@ -133,7 +133,15 @@ def route_to_first_maximum(
     return routes.send(lambda place: tf.equal(first, place))
 
 
-@rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
+def _may_pool_minus_infinity(site: Site) -> bool:
+    """A rectifier leaves none, and XLA fuses it with the pooling unless a select follows."""
+    node = site.node
+    is_usual = node.op == "MaxPool" and node.dtypes[0] == tf.float32
+    is_rectified = node.inputs[0].node.op == "Relu" and node.attrs["padding"].s != b"EXPLICIT"
+    return computes_floats_on_a_cpu(site) and not (is_usual and is_rectified)
+
+
+@rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=_may_pool_minus_infinity)
 def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
     """XLA starts from minus infinity, which is then its result for a masked window."""
     if op.type == "MaxPool3D" or x.dtype == tf.bfloat16:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import normal, run_both, with_gradient
+from support import assert_compiles_whole, normal, run_both, with_gradient
 
 
 @pytest.mark.parametrize("window", [2, 5])
@@ -9,3 +9,15 @@ def test_ties_in_a_later_volume_are_routed_as_plain_routes_them(window):
     pool = with_gradient(lambda x: tf.nn.max_pool3d(tf.sin(x), window, 3, "SAME"))
     mild = normal(1, 6, 6, 6, 2)
     run_both(pool, mild, np.round(mild), np.zeros_like(mild))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("activation", [tf.nn.relu, tf.identity])
+def test_masked_windows_are_pooled_as_in_plain(activation, compiled_nodes):
+    masked = normal(2, 5, 5, 3)
+    masked[:, :2] = -np.inf
+    assert_compiles_whole(
+        lambda x: tf.nn.max_pool2d(activation(x), 2, 2, "SAME"), normal(2, 5, 5, 3), masked
+    )
+    is_rewritten = any(node.op == "MaxPool" and node.rule for node in compiled_nodes)
+    assert is_rewritten == (activation is tf.identity)
