@@ -197,7 +197,8 @@ KINDS = {
         "was merged into one product",
         "TensorFlow makes this kernel's gradient once for each example or time step, with {op}, "
         "and sums them.",
-        "Replaced the products and their sum with one matrix product, which is faster.",
+        "Replaced the products and their sum with one matrix product, which is faster. In a loop, "
+        "that is only for a batch that is small beside the kernel.",
         _NOTHING,
     ),
     "updated-in-place": Kind(

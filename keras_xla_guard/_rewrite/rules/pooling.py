@@ -19,6 +19,9 @@ from keras_xla_guard._rewrite.templates import Declined, require
 
 # TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
 _TIE = 1e-5
+_ACTIVATIONS_BOUNDED_BELOW = frozenset(
+    "Elu Exp Relu Relu6 Selu Sigmoid Softplus Softsign Sqrt Tanh".split()
+)
 
 
 class Windows(NamedTuple):
@@ -133,15 +136,23 @@ def route_to_first_maximum(
     return routes.send(lambda place: tf.equal(first, place))
 
 
-def _may_pool_minus_infinity(site: Site) -> bool:
-    """A rectifier leaves none, and XLA fuses it with the pooling unless a select follows."""
-    node = site.node
-    is_usual = node.op == "MaxPool" and node.dtypes[0] == tf.float32
-    is_rectified = node.inputs[0].node.op == "Relu" and node.attrs["padding"].s != b"EXPLICIT"
-    return computes_floats_on_a_cpu(site) and not (is_usual and is_rectified)
+def _follows_an_activation(site: Site) -> bool:
+    is_activated = site.node.inputs[0].node.op in _ACTIVATIONS_BOUNDED_BELOW
+    return is_activated and computes_floats_on_a_cpu(site) and site.node.dtypes[0] != tf.bfloat16
 
 
-@rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=_may_pool_minus_infinity)
+@rule("MaxPool", "MaxPoolV2", finding="", when=_follows_an_activation)
+def refuse_windows_of_nan(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
+    """Only such a window gives minus infinity here.
+
+    What plain makes of it depends on whether Grappler has moved the activation behind the pooling.
+    """
+    (pooled,) = op.keep(x, *window)
+    require(tf.reduce_min(pooled) > -math.inf)
+    return pooled
+
+
+@rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
 def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
     """XLA starts from minus infinity, which is then its result for a masked window."""
     if op.type == "MaxPool3D" or x.dtype == tf.bfloat16:

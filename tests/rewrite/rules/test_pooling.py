@@ -13,11 +13,21 @@ def test_ties_in_a_later_volume_are_routed_as_plain_routes_them(window):
 
 @pytest.mark.core
 @pytest.mark.parametrize("activation", [tf.nn.relu, tf.identity])
-def test_masked_windows_are_pooled_as_in_plain(activation, compiled_nodes):
+def test_masked_windows_are_pooled_as_in_plain(activation):
     masked = normal(2, 5, 5, 3)
     masked[:, :2] = -np.inf
     assert_compiles_whole(
         lambda x: tf.nn.max_pool2d(activation(x), 2, 2, "SAME"), normal(2, 5, 5, 3), masked
     )
-    is_rewritten = any(node.op == "MaxPool" and node.rule for node in compiled_nodes)
-    assert is_rewritten == (activation is tf.identity)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("activation", [tf.nn.relu, tf.tanh, tf.nn.elu])
+def test_a_later_window_of_nan_is_pooled_as_in_plain(activation):
+    spoilt = normal(2, 4, 4, 3)
+    spoilt[0, :2, :2] = np.nan
+
+    def pool(x):
+        return tf.clip_by_value(tf.nn.max_pool2d(activation(x), 2, 2, "VALID"), -9, 9)
+
+    run_both(pool, normal(2, 4, 4, 3), spoilt)
