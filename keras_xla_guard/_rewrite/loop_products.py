@@ -66,8 +66,6 @@ def _most_iterations(loop: Node) -> Value | None:
 
 
 def multiply_after_loops(graph: Graph, context: Context) -> None:
-    if not context.requirements.uses_speed_passes:
-        return
     for outer in list(graph.graphs()):
         # An LSTM's two kernels have the same gradient as a factor, which is saved once.
         groups: dict[tuple[Node, Value], list[_Term]] = {}

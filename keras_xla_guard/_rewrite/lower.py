@@ -92,12 +92,17 @@ PASSES: tuple[Pass, ...] = (
     fold_checks,
     settle_variables,
 )
+# A plan may do without these.
+_SPEED_PASSES = frozenset(
+    {merge_summed_products, multiply_after_loops, read_before_clearing, add_slices_in_place}
+)
 
 
 def lower(plain: Graph, requirements: Requirements) -> Lowered:
     graph, context = plain.copy(), Context(requirements)
     for graph_pass in PASSES:
-        graph_pass(graph, context)
+        if requirements.uses_speed_passes or graph_pass not in _SPEED_PASSES:
+            graph_pass(graph, context)
     graph.tidy()
     taken, count = {*graph.users(), *graph.results}, len(plain.args)
     used = [index for index, arg in enumerate(graph.args[:count]) if Value(arg) in taken]

@@ -42,8 +42,6 @@ def _is_placed(node: Node) -> bool:
 
 def add_slices_in_place(graph: Graph, context: Context) -> None:
     """TensorFlow puts the gradient of a read into zeros of the whole size, and adds all those."""
-    if not context.requirements.uses_speed_passes:
-        return
     for inner in graph.graphs():
         sums: dict[Value, Value] = {}
         for node in list(inner.nodes):
@@ -92,8 +90,6 @@ def items_cleared_by(loop: Node) -> list[tuple[Value, Node]]:
 
 def read_before_clearing(graph: Graph, context: Context) -> None:
     """XLA copies the whole list in each iteration, unless the clearing depends on the read."""
-    if not context.requirements.uses_speed_passes:
-        return
     for loop in list(graph.walk()):
         for item, clear in items_cleared_by(loop):
             body, builder = loop.bodies[1], Builder([], clear, rule=read_before_clearing.__name__)

@@ -29,7 +29,7 @@ def product_summed_by(node: Node) -> Node | None:
 
 def merge_summed_products(graph: Graph, context: Context) -> None:
     # Padding has put its masks between the ops.
-    if not context.requirements.uses_speed_passes or context.requirements.padded:
+    if context.requirements.padded:
         return
     for inner in graph.graphs():
         found = [(node, product) for node in inner.nodes if (product := product_summed_by(node))]
