@@ -9,17 +9,20 @@ from __future__ import annotations
 import math
 
 from keras_xla_guard._graph.ir import Node
+from keras_xla_guard._graph.sizes import usual_element_count
 from keras_xla_guard._partition.work import is_heavy
 from keras_xla_guard._rewrite.prepare import Prepared
 
 # Counted in results of heavy ops, which XLA cannot fuse away. Other temporaries come on top.
 _PART_BYTES = 14 << 20
 _MOST_PARTS = 12
-_USUAL_SIZE = 32
 
 
 def later_parts(prepared: Prepared) -> dict[Node, int]:
     """For each heavy op, how many parts follow its own. Empty where cutting will not help."""
+    # Only a gradient keeps many results alive at once. Otherwise XLA reuses their memory.
+    if not any(node.origin.is_gradient for node in prepared.graph.nodes):
+        return {}
     sizes = {node: _bytes(node) for node in prepared.graph.nodes if is_heavy(node)}
     left = total = sum(sizes.values())
     parts = math.ceil(total / _PART_BYTES)
@@ -33,7 +36,4 @@ def later_parts(prepared: Prepared) -> dict[Node, int]:
 
 
 def _bytes(node: Node) -> int:
-    if not node.shapes or node.shapes[0].rank is None:
-        return 0
-    sizes = (_USUAL_SIZE if size is None else size for size in node.shapes[0])
-    return math.prod(sizes) * node.dtypes[0].size
+    return sum(usual_element_count(value) * value.dtype.size for value in node.outputs[:1])

@@ -108,6 +108,15 @@ def test_a_large_step_is_cut_into_parts_that_train_alike(monkeypatch, determinis
     assert described.regions > 1 and described.verified and "in parts" in str(described.findings)
 
 
+def test_a_large_step_without_a_gradient_stays_whole(monkeypatch, determinism):
+    monkeypatch.setattr(parts, "_PART_BYTES", 200)
+    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
+    model = small_model(keras.layers.Dense(16, "tanh"), keras.layers.Dense(8))
+    predict = guard(tf.function(lambda x: model(x), jit_compile=True))
+    assert_close(predict(tf.constant(X)), model(X))
+    assert (only_function(predict).regions, only_function(predict).ops_outside) == (1, 0)
+
+
 def test_filter_gradients_leave_xla_for_one_more_region(determinism):
     def build():
         stack = [keras.layers.Conv2D(2, 3, activation="tanh") for _ in range(3)]
