@@ -35,8 +35,9 @@ def multiply_by_the_slope(op: Op, grad: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.where(is_active, grad, grad * 0)
 
 
-@rule("Relu6", finding="", when=computes_floats_on_a_cpu)
+@rule("Relu", "Relu6", finding="", when=computes_floats_on_a_cpu)
 def clamp_all_but_nan(op: Op, x: tf.Tensor) -> tf.Tensor:
+    """XLA's `Relu` alone keeps a NaN, but makes it 0 when fused into a large sum or pooling."""
     return tf.where(tf.math.is_nan(x), x, op.keep(x)[0])
 
 
