@@ -20,6 +20,7 @@ from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.loop_products import multiply_after_loops
 from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.parameters import lift_rates, lift_seeds
+from keras_xla_guard._rewrite.pooling_bounds import bound_pooled_values
 from keras_xla_guard._rewrite.products import round_cancelling_products
 from keras_xla_guard._rewrite.slice_gradients import add_slices_in_place, read_before_clearing
 from keras_xla_guard._rewrite.summed_products import merge_summed_products
@@ -73,6 +74,7 @@ PASSES: tuple[Pass, ...] = (
     merge_summed_products,
     multiply_after_loops,
     check_finite,
+    bound_pooled_values,
     round_cancelling_products,
     lift_seeds,
     saved_state.bound_stacks,
