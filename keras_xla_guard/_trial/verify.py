@@ -368,7 +368,7 @@ class _Verification:
         if self._is_plain_step_finite:
             # They start between regions, from values that XLA has rounded in its own way.
             if self._catch(region, Failed(Fault.NOT_FINITE, "")) and self._request.can_replan:
-                detail = "Its rounding keeps leading to NaN or infinity."
+                detail = "It keeps giving NaN or infinity where plain gives other values."
                 raise _Replan(policy.giving_up(self._prepared.graph.walk(), detail))
         elif outcome.infinities and (history.has_met_infinities or not self._is_recheck):
             if self._request.can_replan:
