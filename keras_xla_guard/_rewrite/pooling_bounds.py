@@ -16,10 +16,10 @@ from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._graph.sizes import usual_element_count
 from keras_xla_guard._rewrite.context import Context
 from keras_xla_guard._rewrite.rules.activations import clamp_all_but_nan
-from keras_xla_guard._rewrite.rules.pooling import refuse_windows_of_nan
+from keras_xla_guard._rewrite.rules.pooling import start_from_the_lowest_number
 from keras_xla_guard._rewrite.templates import require, splice
 
-_RULES_FOR_NAN = (clamp_all_but_nan.__name__, refuse_windows_of_nan.__name__)
+_RULES_FOR_NAN = (clamp_all_but_nan.__name__, start_from_the_lowest_number.__name__)
 # Every bound is at least 1, and so also holds for the results of these.
 _KEEP_THE_BOUND = frozenset(
     "Elu Identity MaxPool MaxPoolV2 Relu Relu6 Sigmoid Softsign Tanh".split()
@@ -40,7 +40,7 @@ class _Link(NamedTuple):
 
 
 def bound_pooled_values(graph: Graph, context: Context) -> None:
-    # A gradient needs the pooled values stored anyway, and padded rows may hold anything.
+    # A gradient needs the activations stored anyway, and padded rows may hold anything.
     if context.requirements.padded or any(node.origin.is_gradient for node in graph.walk()):
         return
     for inner in graph.graphs():
@@ -59,7 +59,7 @@ def bound_pooled_values(graph: Graph, context: Context) -> None:
 
 def _checks_its_windows(node: Node) -> bool:
     rule = node.rewrite and node.rewrite.rule
-    return rule == refuse_windows_of_nan.__name__ and node.dtypes[0] == tf.float32
+    return rule == start_from_the_lowest_number.__name__ and node.dtypes[0] == tf.float32
 
 
 def _chain_to(value: Value) -> list[_Link]:
@@ -89,12 +89,12 @@ def _is_per_channel(value: Value) -> bool:
 
 
 def _is_cheaper(chain: list[_Link], pooling: Node, bounds: dict[Value, Value]) -> bool:
-    """Whether the bound reads less than the pooled values, beside what earlier bounds have read."""
+    """Whether the bound reads less than the pooling's own check, beside what others have read."""
     read = [link.weights for link in chain if link.weights and Value(link.node) not in bounds]
     read += [] if chain[0].images in bounds else [chain[0].images]
     if any(value.shape.rank is None for value in read):
         return False
-    return sum(map(usual_element_count, read)) < usual_element_count(Value(pooling))
+    return sum(map(usual_element_count, read)) < usual_element_count(pooling.inputs[0])
 
 
 def _bound_after(chain: list[_Link], builder: Builder, bounds: dict[Value, Value]) -> Value:

@@ -7,9 +7,9 @@ from support import assert_compiles_whole, normal, run_both, with_gradient
 
 from keras_xla_guard._rewrite.pooling_bounds import bound_pooled_values
 from keras_xla_guard._rewrite.rules.activations import clamp_all_but_nan
-from keras_xla_guard._rewrite.rules.pooling import refuse_windows_of_nan
+from keras_xla_guard._rewrite.rules.pooling import start_from_the_lowest_number
 
-RULES = {clamp_all_but_nan.__name__, refuse_windows_of_nan.__name__}
+RULES = {clamp_all_but_nan.__name__, start_from_the_lowest_number.__name__}
 ORDINARY = (normal(4, 16, 16, 1), normal(3, 3, 1, 16), normal(16), normal(1, 1, 16, 32) / 4)
 
 
@@ -51,5 +51,5 @@ def test_a_step_with_a_gradient_reads_the_pooled_values(compiled_nodes):
 
 def test_weights_that_are_larger_than_the_pooled_values_are_not_read(compiled_nodes):
     images, *weights = ORDINARY
-    run_both(network, (images[:1, :4, :4], *weights), atol=1e-5)
+    run_both(network, (images[:1, :4, :4], normal(5, 5, 1, 16), *weights[1:]), atol=1e-5)
     assert checks_in(compiled_nodes) == RULES

@@ -14,14 +14,11 @@ from keras_xla_guard._compat import xla_ops
 from keras_xla_guard._diagnose.hazards import LARGEST_REWRITTEN_WINDOW
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, rule
 from keras_xla_guard._rewrite.rules._plain import plain_result
-from keras_xla_guard._rewrite.rules._shared import computes_floats_on_a_cpu
+from keras_xla_guard._rewrite.rules._shared import computes_floats_on_a_cpu, widened
 from keras_xla_guard._rewrite.templates import Declined, require
 
 # TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
 _TIE = 1e-5
-_ACTIVATIONS_BOUNDED_BELOW = frozenset(
-    "Elu Exp Relu Relu6 Selu Sigmoid Softplus Softsign Sqrt Tanh".split()
-)
 
 
 class Windows(NamedTuple):
@@ -136,27 +133,14 @@ def route_to_first_maximum(
     return routes.send(lambda place: tf.equal(first, place))
 
 
-def _follows_an_activation(site: Site) -> bool:
-    is_activated = site.node.inputs[0].node.op in _ACTIVATIONS_BOUNDED_BELOW
-    return is_activated and computes_floats_on_a_cpu(site) and site.node.dtypes[0] != tf.bfloat16
-
-
-@rule("MaxPool", "MaxPoolV2", finding="", when=_follows_an_activation)
-def refuse_windows_of_nan(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
-    """Only such a window gives minus infinity here.
-
-    What plain makes of it depends on whether Grappler has moved the activation behind the pooling.
-    """
-    (pooled,) = op.keep(x, *window)
-    require(tf.reduce_min(pooled) > -math.inf)
-    return pooled
-
-
 @rule("MaxPool", "MaxPoolV2", "MaxPool3D", finding="", when=computes_floats_on_a_cpu)
 def start_from_the_lowest_number(op: Op, x: tf.Tensor, *window: tf.Tensor) -> tf.Tensor:
     """XLA starts from minus infinity, which is then its result for a masked window."""
     if op.type == "MaxPool3D" or x.dtype == tf.bfloat16:
         # What the plain kernel makes of NaN or minus infinity depends on whether it is oneDNN's.
         require(x > -math.inf)
+    else:
+        # The plain kernel skips a NaN. XLA's pass it on, or skip other inputs along with it.
+        require(~tf.math.is_nan(tf.reduce_sum(widened(x))))
     (pooled,), lowest = op.keep(x, *window), tf.constant(x.dtype.min, x.dtype)
     return tf.where(pooled < lowest, lowest, pooled)

@@ -31,3 +31,13 @@ def test_a_later_window_of_nan_is_pooled_as_in_plain(activation):
         return tf.clip_by_value(tf.nn.max_pool2d(activation(x), 2, 2, "VALID"), -9, 9)
 
     run_both(pool, normal(2, 4, 4, 3), spoilt)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("activation", [tf.nn.relu, tf.identity])
+def test_a_later_nan_is_skipped_as_in_plain_where_no_result_would_show_it(activation, dtype):
+    mild = normal(4, 16, 16, 64, dtype=dtype)
+    spoilt = mild.copy()
+    spoilt[0, 0, 0] = np.nan
+    run_both(lambda x: tf.nn.max_pool2d(activation(x), 2, 2, "VALID") > 0.5, mild, spoilt)
