@@ -8,11 +8,16 @@ from typing import Any
 
 from benchmarks.catalogue import PEERS
 
+# On a shared machine, the median of ten rounds can be a tenth off in either direction.
+_CLOSE = 1.2
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    rounds: int = 5
+    rounds: int = 10
     round_seconds: float = 0.3
+    # For further rounds among the contenders that are too close to tell apart.
+    close_seconds: float = 60.0
     # The longest that the guard may go on choosing a plan before the rounds start.
     settle_seconds: float = 300.0
     timeout: float = 600.0
@@ -54,3 +59,8 @@ class Row:
         others = [median for name in over if (median := medians.get(name))]
         own = medians.get(contender)
         return min(others) / own if own and others else None
+
+    def close_to_the_fastest(self) -> list[str]:
+        """The contenders that may be the fastest, for all that the rounds so far can tell."""
+        medians = {name: each.median for name, each in self.results.items() if each.median}
+        return [name for name, own in medians.items() if own <= _CLOSE * min(medians.values())]

@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 _SETTINGS_HELP = {
     "rounds": "timed rounds for each contender",
     "round_seconds": "the least length of a round",
+    "close_seconds": "seconds of further rounds for the contenders within a fifth of the fastest",
     "settle_seconds": "the most warm-up seconds in which the guard may choose a plan",
     "timeout": "seconds after which a contender that does not answer counts as failed",
 }

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -36,7 +38,7 @@ def measure(
     if workload.needs and importlib.util.find_spec(workload.needs) is None:
         row.skipped = f'it needs {workload.needs}: pip install -e ".[pretrained]"'
         return row, {}
-    players: list[_Player] = []
+    players: dict[str, _Player] = {}
     environment: dict[str, str] = {}
     try:
         for contender in contenders:
@@ -44,22 +46,30 @@ def measure(
                 row.results[contender.name] = Result(error=reason)
                 continue
             log = logs / f"{workload.name}.{contender.name}.log"
-            players.append(_Player(context, workload, contender, settings, log))
-            row.results[contender.name] = players[-1].result
-            players[-1].ask(None)
+            player = players[contender.name] = _Player(context, workload, contender, settings, log)
+            row.results[contender.name] = player.result
+            player.ask(None)
         for index in range(settings.rounds):
-            first = index % len(players)  # No contender always goes first.
-            for player in players[first:] + players[:first]:
-                if reply := player.ask("round"):
-                    player.result.step_seconds.append(reply["step"])
-        for player in players:
+            _play_round(list(players.values()), index)
+        close = [players[name] for name in row.close_to_the_fastest()]
+        deadline, indices = time.perf_counter() + settings.close_seconds, itertools.count()
+        while len(close) > 1 and time.perf_counter() < deadline:
+            _play_round(close, next(indices))
+        for player in players.values():
             environment.update(player.ask("finish").get("environment", {}))
     finally:
-        for player in players:
+        for player in players.values():
             player.stop()
     with context.Pool(1) as pool:
         row.limit_seconds = pool.apply(_limit_of, [workload])
     return row, environment
+
+
+def _play_round(players: list[_Player], index: int) -> None:
+    first = index % len(players)  # No contender always goes first.
+    for player in players[first:] + players[:first]:
+        if reply := player.ask("round"):
+            player.result.step_seconds.append(reply["step"])
 
 
 def _limit_of(workload: Workload) -> float:
