@@ -23,7 +23,7 @@ _REPRODUCE_IT = (
     "Please report this, with any script that "
     "keras_xla_guard.report(model).save_reproducer(folder) writes."
 )
-_REPORT_IT = "Training is not affected. Please report this to keras-xla-guard, with this message."
+_REPORT_IT = "Results are not affected. Please report this to keras-xla-guard, with this message."
 
 
 def _outside(title: str, cause: str, advice: str = "", is_warning: bool = False) -> Kind:
@@ -147,7 +147,7 @@ KINDS = {
         "In one step, XLA gave a NaN or an infinity where plain TensorFlow gives none.",
         "Discarded XLA's results before they reached a variable, and ran that step plain. If it "
         "happens again, the op moves outside XLA.",
-        f"Training is not affected. {_REPRODUCE_IT}",
+        f"Results are not affected. {_REPRODUCE_IT}",
         is_warning=True,
     ),
     "plain-not-finite": Kind(
@@ -266,7 +266,7 @@ KINDS = {
         "One input shape runs without XLA",
         "A trial of a region did not fit in memory.",
         "Ran that shape in plain TensorFlow. No step used XLA for it.",
-        "Training is not affected. A smaller batch may fit under XLA.",
+        "Results are not affected. A smaller batch may fit under XLA.",
         is_warning=True,
     ),
     "variable-passed-twice": Kind(

@@ -48,7 +48,10 @@ def is_only_a_remark(function: FunctionReport) -> bool:
 
 
 def title_of(function: FunctionReport, finding: Finding) -> str:
-    return dry_run_wording.title(finding.kind.title) if function.is_dry_run else finding.kind.title
+    title = finding.kind.title
+    if title[0].islower() and not finding.op:
+        title = f"A step {title}"  # Such a title otherwise follows the op's name.
+    return dry_run_wording.title(title) if function.is_dry_run else title
 
 
 def action_of(function: FunctionReport, finding: Finding) -> tuple[str, str]:

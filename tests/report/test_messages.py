@@ -7,6 +7,9 @@ from keras import layers
 from support import normal, small_model
 
 from keras_xla_guard import explain, guard, report
+from keras_xla_guard._report import text
+from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.functions import FunctionReport
 
 IDS = np.arange(8).reshape(4, 2)
 
@@ -70,3 +73,9 @@ def test_explain_takes_lists_and_datasets():
     for inputs in [(x.tolist(), y.tolist()), (dataset,)]:
         (function,) = explain(small_model(), *inputs).functions
         assert function.name == "train" and function.verified
+
+
+def test_a_headline_has_a_subject_where_no_op_could_be_named():
+    message = text.in_full(FunctionReport("predict"), [Finding("not-finite-caught")])
+    assert message.startswith("A step gave NaN or infinity in XLA, in ")
+    assert "Training" not in message
