@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 import numpy as np
@@ -21,6 +22,7 @@ _ROUNDS = re.compile(
     _SUMS.pattern + r"|^(Mul|RealDiv|Square|SquaredDifference|Sqrt|Rsqrt|Exp|Log|Pow|Tanh|Sigmoid"
     r"|Softmax|LogSoftmax|Erf|Sin|Cos|Cast)(Grad)?$|BatchNorm|AvgPool"
 )
+_CROSS_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
 _REDUCTIONS = ("Sum", "Mean", "BiasAddGrad")
 # A loop that moves its results by this many times the tolerance is no test of its body.
 _AMPLIFIED = 10
@@ -85,10 +87,21 @@ def has_a_chaotic_loop(graph: Graph, inputs: list[tf.Tensor], precision: Precisi
 
 def rounding_of_terms(node: Node, inputs: list[tf.Tensor], precision: Precision) -> float:
     """For an op that adds up terms: how far their rounding can move its result."""
+    if node.op in _CROSS_ENTROPIES:
+        return _rounding_of_probabilities(inputs[0])
     if not _SUMS.search(node.op) or not node.dtypes[0].is_floating:
         return 0.0
     terms = Digest.of(_size_of_terms(node, inputs))
     return 2 * precision.step * float(np.linalg.norm(terms.numbers))
+
+
+def _rounding_of_probabilities(logits: tf.Tensor) -> float:
+    """A confident row's loss and gradient are a probability's distance from 1, rounded as 1 is."""
+    own = Precision.of(logits.dtype).step
+    *_, rows, classes = 1, 1, *logits.shape  # The dense op broadcasts.
+    # The sum over the classes is held to 32 bits at least, or a wide row would allow anything.
+    of_the_sum = min(own, Precision.of(tf.float32).step) * math.sqrt(classes)
+    return 2 * max(own, of_the_sum) * math.sqrt(rows)
 
 
 def _size_of_terms(node: Node, inputs: list[tf.Tensor]) -> tf.Tensor:

@@ -57,3 +57,40 @@ def test_a_chaotic_loop_is_still_judged_by_its_body(miscompile):
 @pytest.mark.core
 def test_a_scalar_of_bfloat16_is_compared():
     assert_compiles_whole(lambda x: tf.reduce_sum(x**2), tf.constant([1, 2], tf.bfloat16))
+
+
+CROSS_ENTROPIES = {
+    "SparseSoftmaxCrossEntropyWithLogits": tf.nn.sparse_softmax_cross_entropy_with_logits,
+    "SoftmaxCrossEntropyWithLogits": lambda labels, logits: tf.nn.softmax_cross_entropy_with_logits(
+        tf.one_hot(labels, logits.shape[-1]), logits
+    ),
+}
+
+
+def step_of_a_confident_classifier(op, classes, margin):
+    labels = np.arange(32) % classes
+    x = np.float32(1.5 * normal(32, classes) + margin * np.eye(classes)[labels])
+    kernel = tf.Variable(tf.eye(classes))
+
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(CROSS_ENTROPIES[op](labels, x @ kernel))
+        return loss, tape.gradient(loss, kernel)
+
+    guarded = guard(step, mode="xla", verbose=0)
+    for _ in range(3):
+        guarded(x, labels)
+    return guarded
+
+
+@pytest.mark.parametrize("op", CROSS_ENTROPIES)
+@pytest.mark.parametrize("classes, margin", [(10, 19), (300, 23)])
+def test_a_loss_that_is_nearly_zero(op, classes, margin):
+    guarded = step_of_a_confident_classifier(op, classes, margin)
+    assert not ids(guarded) and only_function(guarded).verified
+
+
+def test_a_small_loss_is_still_compared(miscompile):
+    op = "SparseSoftmaxCrossEntropyWithLogits"
+    miscompile(op, lambda op, *inputs: [each * 1.1 for each in op.keep(*inputs)])
+    assert "wrong-result" in ids(step_of_a_confident_classifier(op, 10, margin=13))
