@@ -28,10 +28,15 @@ class Search:
     times: Mapping[Choice, float] = dataclasses.field(default_factory=dict)
     # Plans that turned out to leave nothing to XLA, or that no batch could verify.
     unusable: frozenset[Choice] = frozenset()
+    # For a plan whose steps can be merged: the share of its time that is expected to be left then.
+    merged_shares: Mapping[Choice, float] = dataclasses.field(default_factory=dict)
 
     @property
     def fastest(self) -> Choice | None:
-        return min(self.times, key=self.times.__getitem__, default=None)
+        return min(self.times, key=lambda c: self.times[c] * self.merged_share(c), default=None)
+
+    def merged_share(self, choice: Choice) -> float:
+        return self.merged_shares.get(choice, 1.0)
 
     def share(self, choice: Choice) -> float | None:
         """The step time of `choice` as a share of plain's, if both were timed."""
@@ -77,6 +82,11 @@ class Autotuner:
     def prepare(self, challenger: Choice) -> None:
         self.challenger, self.state = challenger, State.PREPARING
 
+    def expect_merging(self, choice: Choice, share: float) -> None:
+        """Plans race on single steps, where a short step's call hides what merging would gain."""
+        shares = {choice: share, **self.search.merged_shares}
+        self.search = dataclasses.replace(self.search, merged_shares=shares)
+
     def start_race(self, champion_seconds: float = 0.0) -> None:
         self._race, self.state = Race(champion_seconds), State.RACING
 
@@ -90,9 +100,11 @@ class Autotuner:
         ratio = self._race.ratio()
         if ratio is None:
             return
-        wins, times = ratio < _MARGIN, dict(self.search.times)
+        search = self.search
+        to_tie = search.merged_share(self.champion) / search.merged_share(self.challenger)
+        wins, times = ratio < _MARGIN * to_tie, dict(search.times)
         champions = times.setdefault(self.champion, 1.0)
-        times[self.challenger] = champions * (ratio if wins else max(ratio, 1.001))
+        times[self.challenger] = champions * (ratio if wins else max(ratio, 1.001 * to_tie))
         self.champion = self.challenger if wins else self.champion
         self._cross_off(times=times)
 

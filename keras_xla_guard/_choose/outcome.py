@@ -16,9 +16,12 @@ def in_words(tuner: Autotuner, step_seconds: float, cost: float, is_recalled: bo
     if share is None:
         untimed = ", and has not timed it against the plain graph" * tuner.champion.uses_xla
         return f"{chose}{untimed}. {spent}."
-    speed = f"{1 / share:.2f} times as fast"
     if tuner.champion == PLAIN:
-        return f"{chose}: XLA was at best {speed}. {spent}."
+        return f"{chose}: XLA was at best {1 / share:.2f} times as fast. {spent}."
+    share = tuner.search.share(tuner.champion) or share
+    speed = f"{1 / share:.2f} times as fast"
+    if share > 1:
+        return f"{chose}, whose steps can be merged. Singly it is {speed} as plain. {spent}."
     saving = step_seconds / share - step_seconds
     payback = f", which is won back by step {_roughly(cost / saving):,}" if saving > 0 else ""
     return f"{chose}: {speed} as the plain graph. {spent}{payback}."

@@ -56,6 +56,7 @@ def _encode(entry: Entry) -> dict[str, Any]:
             "untried": [family.value for family in search.untried],
             "times": [[_encode_choice(choice), time] for choice, time in search.times.items()],
             "unusable": [_encode_choice(choice) for choice in search.unusable],
+            "merged_shares": [[_encode_choice(c), x] for c, x in search.merged_shares.items()],
         },
         "failed": [{"op": n, "id": o.id, "detail": o.detail} for n, o in entry.failed.items()],
     }
@@ -81,10 +82,12 @@ def _decode(record: Any) -> Entry:
 
 def _decode_search(record: Any) -> Search:
     times = {_decode_choice(choice): float(time) for choice, time in record["times"]}
-    if not all(0 < time < math.inf for time in times.values()):
+    shares = {_decode_choice(choice): float(x) for choice, x in record.get("merged_shares", ())}
+    if not all(0 < time < math.inf for time in (*times.values(), *shares.values())):
         raise ValueError("it holds an impossible time")
     untried, unusable = map(Family, record["untried"]), map(_decode_choice, record["unusable"])
-    return Search(_decode_choice(record["first_guess"]), tuple(untried), times, frozenset(unusable))
+    first_guess = _decode_choice(record["first_guess"])
+    return Search(first_guess, tuple(untried), times, frozenset(unusable), shares)
 
 
 def _decode_choice(record: Any) -> Choice:

@@ -105,10 +105,11 @@ class GuardedFunction:
         if traced is None or self.options.mode != "auto":
             return ()
         setting, signature = key = traced.dispatcher.key(inputs)
-        route = traced.dispatcher.table.get(key)
-        if route is None or route.steps_left <= 0:
+        route, session = traced.dispatcher.table.get(key), traced.sessions.get(setting)
+        if session is not None and session.merger.wants_a_forecast():
+            session.forecast_merging(Call(signature, inputs, self._outlook(traced)), upcoming)
+        if session is None or route is None or route.steps_left <= 0:
             return ()
-        session = traced.sessions[setting]
         if session.merger.wants_a_look(route):
             session.look_at_merging(Call(signature, inputs, self._outlook(traced)), route, upcoming)
             self._publish(traced, session)

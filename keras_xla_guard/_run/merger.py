@@ -10,9 +10,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._build.merged import MergedSteps, Tensors
+from keras_xla_guard._build.merged import MergedSteps, Tensors, can_loop
 from keras_xla_guard._choose.chooser import Chooser
-from keras_xla_guard._choose.merging import MergingRace, proposal_for
+from keras_xla_guard._choose.merging import MergingRace, Proposal, proposal_for
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._run import background, merging_work
@@ -23,12 +23,15 @@ from keras_xla_guard._run.trace import Trace
 from keras_xla_guard._run.work_slot import Work, WorkSlot
 from keras_xla_guard._trace.streams import STATELESS
 from keras_xla_guard._trial.history import Signature
+from keras_xla_guard._trial.whole_step import can_be_replayed
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _BATCHES_TO_VERIFY = _LEAST_IN_A_LOOP = 3
 # One batch may fail for reasons of its own, such as a check that it trips.
 _MOST_ATTEMPTS = 2
 _USUAL = 0.5
+# A proposal's saving is an estimate, so only this part of it counts against a measured time.
+_TRUST_IN_A_PROPOSAL = 0.5
 
 
 class Upcoming(NamedTuple):
@@ -41,7 +44,7 @@ class Upcoming(NamedTuple):
 
 
 class Merger:
-    """It serves one plan and one signature at a time. Only `look` needs the session's lock."""
+    """It serves one plan and one signature at a time. `run` needs no lock of the session's."""
 
     def __init__(self, trace: Trace, plans: Plans, chooser: Chooser, is_on_a_cpu: bool) -> None:
         self._trace, self._plans, self._chooser = trace, plans, chooser
@@ -58,6 +61,9 @@ class Merger:
         # a step on another thread may have other shapes.
         self._latest: tuple[Route | None, MergedSteps | None] = None, None
         self._next_look = 0.0
+        # What a loop in XLA would be, for a step that has no other way to merge.
+        self._loop: Proposal | None = None
+        self._next_forecast = 0.0
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -89,21 +95,52 @@ class Merger:
         if is_free and subject == self._subject:
             self._latest = route, self._merged
 
-    def _prepare(self, call: Call, executable: Executable | None, upcoming: Upcoming) -> None:
-        if self._writes and (executable is None or upcoming.keeps_every_result):
-            return
+    def wants_a_forecast(self) -> bool:
+        is_open = self._writes and self._loop is None and self._chooser.is_challenged
+        return is_open and time.perf_counter() >= self._next_forecast
+
+    def forecast(self, call: Call, upcoming: Upcoming) -> None:
+        """Finds out, while plans are still being chosen, whether a loop would be worth having."""
+        chooser = self._chooser
+        self._next_forecast = time.perf_counter() + _SECONDS_BETWEEN_LOOKS
+        if chooser.usage.frequency(call.signature) > _USUAL:
+            self._loop = self._proposal(call, chooser.tuner.champion.uses_xla, upcoming)
+            self.favour_plans_that_merge()
+
+    def favour_plans_that_merge(self) -> None:
+        """Tells a race which of its plans could run their steps in a loop."""
+        tuner = self._chooser.tuner
+        for choice in (tuner.champion, tuner.challenger):
+            candidate = self._plans.candidates.get(choice)
+            if self._loop is None or candidate is None:
+                continue
+            if can_loop(candidate.executable) and can_be_replayed(
+                candidate.executable.prepared.graph
+            ):
+                tuner.expect_merging(choice, 1 - _TRUST_IN_A_PROPOSAL * self._loop.saving)
+
+    def _proposal(self, call: Call, in_xla: bool, upcoming: Upcoming) -> Proposal | None:
+        """None unless the upcoming steps can be merged, and the job can pay for that."""
+        if self._writes and upcoming.keeps_every_result:
+            return None
         budget = self._chooser.budget
-        seconds = budget.usage.step_seconds(executable is not None, call.signature)
+        seconds = budget.usage.step_seconds(in_xla, call.signature)
         size = sum(each.shape.num_elements() * each.dtype.size for each in upcoming.batches(1)[0])
         proposal = proposal_for(
             seconds, len(call.inputs), size, not self._writes, self._is_on_a_cpu
         )
         cost = budget.cost if self._writes else 2 * budget.set_up_seconds
         if proposal is None or not budget.allows(call.outlook, seconds, proposal.saving, 1.0, cost):
-            return
+            return None
         batches = upcoming.batches(min(_BATCHES_TO_VERIFY, upcoming.steps))
-        if len(batches) < _BATCHES_TO_VERIFY:
+        return proposal if len(batches) == _BATCHES_TO_VERIFY else None
+
+    def _prepare(self, call: Call, executable: Executable | None, upcoming: Upcoming) -> None:
+        if self._writes and executable is None:
             return
+        if (proposal := self._proposal(call, executable is not None, upcoming)) is None:
+            return
+        batches = upcoming.batches(_BATCHES_TO_VERIFY)
         self._attempts += 1
         if executable is None or not self._writes:
             build = functools.partial(merging_work.side_by_side, self._trace, executable, proposal)

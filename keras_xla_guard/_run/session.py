@@ -125,6 +125,10 @@ class Session:
                 # The first step counts as timed only if it was slow.
                 self._recording = self._recording if self._usage.timed_steps else None
 
+    def forecast_merging(self, call: Call, upcoming: Upcoming) -> None:
+        with self._working():
+            self.merger.forecast(call, upcoming)
+
     def look_at_merging(self, call: Call, route: Route, upcoming: Upcoming) -> None:
         with self._working():
             self._router.count_steps()
@@ -435,6 +439,7 @@ class Session:
         tuner = self._chooser.tuner
         candidate = self._plans.candidates.get(tuner.challenger)
         if self._router.is_raced(call.signature):
+            self.merger.favour_plans_that_merge()
             self._chooser.start_race(call.signature)
             self._router.revoke()
         elif candidate and (candidate.is_useless or self._has_had_its_chances(candidate)):

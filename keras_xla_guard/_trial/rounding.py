@@ -98,7 +98,7 @@ def rounding_of_terms(node: Node, inputs: list[tf.Tensor], precision: Precision)
 def _rounding_of_probabilities(logits: tf.Tensor) -> float:
     """A confident row's loss and gradient are a probability's distance from 1, rounded as 1 is."""
     own = Precision.of(logits.dtype).step
-    *_, rows, classes = 1, 1, *logits.shape  # The dense op broadcasts.
+    rows, classes = [1, 1, *logits.shape.as_list()][-2:]  # The dense op broadcasts.
     # The sum over the classes is held to 32 bits at least, or a wide row would allow anything.
     of_the_sum = min(own, Precision.of(tf.float32).step) * math.sqrt(classes)
     return 2 * max(own, of_the_sum) * math.sqrt(rows)

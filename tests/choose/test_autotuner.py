@@ -39,6 +39,15 @@ def test_each_family_is_tried_on_the_best_plan_so_far():
     assert tuner.search.share(NO_LOOPS) == pytest.approx(0.9)
 
 
+@pytest.mark.parametrize("xla_seconds, winner", [(12, MOST_XLA), (16, PLAIN)])
+def test_a_plan_whose_steps_can_merge_may_be_a_little_slower_singly(xla_seconds, winner):
+    tuner = Autotuner(Search(MOST_XLA, (Family.PRODUCTS,)), PLAIN)
+    tuner.expect_merging(MOST_XLA, 0.65)
+    tune(tuner, {PLAIN: 10, MOST_XLA: xla_seconds, NO_PRODUCTS: 11})
+    assert tuner.champion == tuner.search.fastest == winner
+    assert tuner.search.share(MOST_XLA) == pytest.approx(xla_seconds / 10)
+
+
 def test_a_tie_goes_to_the_champion():
     tuner = Autotuner(Search(MOST_XLA, ()), PLAIN)
     tune(tuner, {PLAIN: 10, MOST_XLA: 9.9})

@@ -10,8 +10,10 @@ import pytest
 import tensorflow as tf
 from support import Callback, ids, normal, small_model, train_both
 
+from keras_xla_guard import report
 from keras_xla_guard._build import merged
 from keras_xla_guard._choose.budget import Budget
+from keras_xla_guard._choose.chooser import Chooser
 from keras_xla_guard._choose.merging import Proposal
 from keras_xla_guard._choose.race import Race
 from keras_xla_guard._compat import keras_internals
@@ -268,3 +270,15 @@ def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypa
     monkeypatch.setattr(merged, "in_a_loop", spoilt)
     both(small_model, lambda model: fit(model, rows()))
     assert not groups
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_xla_is_kept_for_merging_though_single_steps_are_a_little_slower(is_watched, monkeypatch):
+    # The plans race at the 12th step, by when the batches have proved steady.
+    monkeypatch.setattr(Chooser, "is_time_to_start", lambda self, *_: self.usage.steps >= 12)
+    monkeypatch.setattr(Race, "ratio", lambda self: 1.1)
+    monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 0)
+    hooks = [keras.callbacks.TerminateOnNaN()] * is_watched
+    model = both(small_model, lambda model: fit(model, rows(X[:200], Y[:200]), callbacks=hooks))
+    (chosen,) = (each.detail for each in report(model).findings if each.id == "plan-chosen")
+    assert chosen.startswith("Chose the plain graph" if is_watched else "Chose XLA, whose steps")
