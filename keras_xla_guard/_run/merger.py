@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._build.merged import MergedSteps, Tensors, can_loop
+from keras_xla_guard._build.merged import MergedSteps, Tensors
 from keras_xla_guard._choose.chooser import Chooser
 from keras_xla_guard._choose.merging import MergingRace, Proposal, proposal_for
 from keras_xla_guard._graph import op_types
@@ -23,7 +23,6 @@ from keras_xla_guard._run.trace import Trace
 from keras_xla_guard._run.work_slot import Work, WorkSlot
 from keras_xla_guard._trace.streams import STATELESS
 from keras_xla_guard._trial.history import Signature
-from keras_xla_guard._trial.whole_step import can_be_replayed
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _BATCHES_TO_VERIFY = _LEAST_IN_A_LOOP = 3
@@ -112,11 +111,7 @@ class Merger:
         tuner = self._chooser.tuner
         for choice in (tuner.champion, tuner.challenger):
             candidate = self._plans.candidates.get(choice)
-            if self._loop is None or candidate is None:
-                continue
-            if can_loop(candidate.executable) and can_be_replayed(
-                candidate.executable.prepared.graph
-            ):
+            if self._loop and candidate and merging_work.can_run_in_a_loop(candidate.executable):
                 tuner.expect_merging(choice, 1 - _TRUST_IN_A_PROPOSAL * self._loop.saving)
 
     def _proposal(self, call: Call, in_xla: bool, upcoming: Upcoming) -> Proposal | None:

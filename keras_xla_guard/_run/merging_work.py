@@ -41,6 +41,10 @@ def side_by_side(
     return steps if len(steps.run(batches, captures)) == len(batches) else None
 
 
+def can_run_in_a_loop(executable: Executable) -> bool:
+    return can_be_replayed(executable.prepared.graph) and merged.can_loop(executable)
+
+
 def in_a_loop(
     trace: Trace,
     executable: Executable,
@@ -50,7 +54,7 @@ def in_a_loop(
 ) -> MergedSteps | None:
     """The variables among `captures` are a snapshot's."""
     prepared = executable.prepared
-    if not (can_be_replayed(prepared.graph) and merged.can_loop(executable)):
+    if not can_run_in_a_loop(executable):
         return None
     steps = merged.in_a_loop(executable, len(batches[0]), proposal.size)
     plain = trace.plain_step(has_run=False)
