@@ -51,7 +51,8 @@ def train() -> None:
         loss = np.mean([train_step(batch) for batch in batches])
     total = sum(float(weight.sum()) for weight in model.get_weights())
     index = strategy.cluster_resolver.task_id
-    print(f"Worker {index}: loss {loss:.4f}, weights sum to {total:.8f}", flush=True)
+    # One write, newline included, so that the two workers' lines cannot run together.
+    print(f"Worker {index}: loss {loss:.4f}, weights sum to {total:.8f}\n", end="", flush=True)
 
 
 def free_addresses() -> list[str]:
