@@ -36,3 +36,11 @@ def test_the_sweep_finds_a_fault_that_a_mild_batch_hides(miscompile):
     probe = next(p for p in case.probes() if p.is_gradient and p.dtype == "float32")
     kinds = run_probe(probe).unexplained
     assert "zeros" in kinds and "mild" not in kinds
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_products_that_cancel_are_told_from_a_wrong_product(factor, miscompile):
+    miscompile("MatMul", lambda op, *inputs: op.keep(*inputs)[0] * factor)
+    case = next(case for case in CASES if case.name == "MatMul/large")
+    kinds = run_probe(next(p for p in case.probes() if p.dtype == "float16")).unexplained
+    assert kinds == {} if factor == 1 else {"mild", "integer limits"} <= set(kinds)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from benchmarks.conformance.batches import limits_of
 from benchmarks.conformance.case import Match
@@ -91,6 +92,14 @@ def _cancels_near_one(d: Difference) -> np.ndarray:
 
 def _cancels_among_inputs(d: Difference) -> np.ndarray:
     return _is_within_roundings_of(d, _largest([*d.batch.arrays, d.plain]))
+
+
+def _cancels_among_products(d: Difference) -> np.ndarray:
+    """For `a @ b`. Both kernels add up 16-bit products in float32."""
+    a, b = (np.abs(widen(each)) for each in d.batch.arrays)
+    epsilon = min(limits_of(d.precision).epsilon, limits_of(tf.float32).epsilon)
+    rounding = epsilon * (a @ b)
+    return np.isfinite(rounding) & (np.abs(d.plain - d.xla) <= rounding)
 
 
 def _cancels_in_a_gradient(d: Difference) -> np.ndarray | bool:
@@ -203,6 +212,12 @@ EXPLANATIONS = [
         _cancels_among_inputs,
         """ResizeBilinear, AdjustHue, AdjustSaturation, MaxPoolGradGrad, MaxPoolGradGradV2,
         MaxPool3DGradGrad, BatchMatMulV2""",
+    ),
+    Explanation(
+        "cancellation of products",
+        "Large terms cancel, and the difference is within one rounding of their sizes' sum",
+        _cancels_among_products,
+        "MatMul/large",
     ),
     Explanation(
         "cancellation in a gradient",
