@@ -34,6 +34,8 @@ class Difference:
     precision: tf.DType
     # Plain's result for the same values in a wider type, if there is one.
     wider: Callable[[], np.ndarray | None]
+    # The same for the inputs' absolute values. For a matrix product, that is the size of its terms.
+    of_magnitudes: Callable[[], np.ndarray | None]
     # The result of the plain kernels, one by one, without Grappler.
     unoptimized: Callable[[], np.ndarray]
 
@@ -62,7 +64,14 @@ class Comparison:
             if where.any():
                 truth = functools.partial(lambda place: wider()[place], place)
                 eager = functools.partial(self._unoptimized, batch, place)
-                yield Difference(self._probe, batch, plain, xla, where, precision, truth, eager)
+                sizes = functools.partial(self._of_magnitudes, batch, place)
+                yield Difference(
+                    self._probe, batch, plain, xla, where, precision, truth, sizes, eager
+                )
+
+    def _of_magnitudes(self, batch: Batch, place: int) -> np.ndarray | None:
+        magnitudes = batch._replace(arrays=[np.abs(each) for each in batch.arrays])
+        return self._in_a_wider_type(magnitudes)[place]
 
     def _unoptimized(self, batch: Batch, place: int) -> np.ndarray:
         return widen(self._plain.run_eagerly(batch.arrays)[place])

@@ -94,11 +94,12 @@ def _cancels_among_inputs(d: Difference) -> np.ndarray:
     return _is_within_roundings_of(d, _largest([*d.batch.arrays, d.plain]))
 
 
-def _cancels_among_products(d: Difference) -> np.ndarray:
-    """For `a @ b`. Both kernels add up 16-bit products in float32."""
-    a, b = (np.abs(widen(each)) for each in d.batch.arrays)
-    epsilon = min(limits_of(d.precision).epsilon, limits_of(tf.float32).epsilon)
-    rounding = epsilon * (a @ b)
+def _cancels_among_products(d: Difference) -> np.ndarray | bool:
+    """For sums of products, which the kernels add up in float32 even for 16-bit types."""
+    sizes = d.of_magnitudes() if d.plain.dtype.kind == "f" else None
+    if sizes is None:
+        return False
+    rounding = limits_of(tf.float32).epsilon * sizes
     return np.isfinite(rounding) & (np.abs(d.plain - d.xla) <= rounding)
 
 
@@ -217,7 +218,7 @@ EXPLANATIONS = [
         "cancellation of products",
         "Large terms cancel, and the difference is within one rounding of their sizes' sum",
         _cancels_among_products,
-        "MatMul/large",
+        "MatMul, BatchMatMul, BatchMatMulV2, BatchMatMulV3",
     ),
     Explanation(
         "cancellation in a gradient",
