@@ -132,6 +132,10 @@ def feeds_steps(filename: str, function: str) -> bool:
     return is_trainer_file(filename) and function not in ("train_step", "test_step", "predict_step")
 
 
+# For each loop, the model's attribute that ends it.
+STOP_FLAGS = {"fit": "stop_training", "evaluate": "stop_evaluating", "predict": "stop_predicting"}
+
+
 class Loop(NamedTuple):
     """A running `fit`, `evaluate` or `predict`, as its local variables show it."""
 

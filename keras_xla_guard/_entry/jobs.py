@@ -13,7 +13,7 @@ from typing import Any
 from keras_xla_guard._choose.budget import Outlook
 from keras_xla_guard._compat import keras_adapters, keras_internals
 
-_STOP_NAMES = frozenset({"stop_training", "stop_evaluating", "stop_predicting"})
+_STOP_NAMES = frozenset(keras_internals.STOP_FLAGS.values())
 _serials = itertools.count(1)
 # By the job's list of callbacks, which its validation shares.
 _jobs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

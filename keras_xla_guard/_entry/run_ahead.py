@@ -48,6 +48,7 @@ class RunAhead:
         self._guard, self._name = guard, f"{guard.step.name}_function"
         self._repeats = _repeats.setdefault(guard, _Repeats())
         self._keeps_every_result = loop.method == "predict"
+        self._stop_flag = keras_internals.STOP_FLAGS[loop.method]
 
     @functools.cached_property
     def _can_read_ahead(self) -> bool:
@@ -69,6 +70,9 @@ class RunAhead:
     def _run(self, step: int, first: Batch, queue: BatchQueue, shortcut: Shortcut) -> None:
         model = self._model
         if getattr(model, self._name) is not self._function() or model.steps_per_execution != 1:
+            return
+        # Keras reads the flag only after a step, so one that is set already leaves just this step.
+        if getattr(model, self._stop_flag, False):
             return
 
         def batches(most: int) -> list[Batch]:

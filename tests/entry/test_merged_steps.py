@@ -1,6 +1,7 @@
 """Several steps run in one call, and nothing may be able to tell. No test depends on a clock."""
 
 import concurrent.futures
+import itertools
 import re
 import warnings
 
@@ -103,6 +104,22 @@ def test_epoch_callbacks_act_on_the_same_model(groups, tmp_path):
         return small_model(optimizer="sgd", metrics=[keras.metrics.AUC(from_logits=True)])
 
     assert both(build, train).optimizer.iterations.numpy() == 4 * 51 and sum(groups) > 100
+
+
+@pytest.mark.parametrize(
+    "hook, flag", [("on_epoch_begin", "stop_training"), ("on_test_begin", "stop_evaluating")]
+)
+def test_a_stop_asked_for_ahead_of_an_epoch_leaves_one_step(hook, flag, groups):
+    def train(model):
+        stopper, epochs = keras.callbacks.Callback(), itertools.count(1)
+        setattr(stopper, hook, lambda *_, **__: setattr(model, flag, next(epochs) == 3))
+        data = rows(X[:200], Y[:200])
+        validation = data if flag == "stop_evaluating" else None
+        return fit(model, data, epochs=3, validation_data=validation, callbacks=[stopper])
+
+    model = both(small_model, train)
+    assert model.optimizer.iterations.numpy() == (101 if flag == "stop_training" else 150)
+    assert sum(groups) > 50
 
 
 def test_ops_outside_xla_get_each_batch(groups):
