@@ -16,7 +16,8 @@ import tensorflow as tf
 from keras_xla_guard._compat import keras_adapters
 from keras_xla_guard._compat.function_hooks import FunctionType
 
-_LOOPS = ("fit", "evaluate", "predict")
+# Keras's loops, each with the model's attribute that ends it.
+STOP_FLAGS = {"fit": "stop_training", "evaluate": "stop_evaluating", "predict": "stop_predicting"}
 _TRAINER_FILES = tuple(each.trainer_file for each in keras_adapters.ADAPTERS)
 # Several threads may start `predict` at once, and `jit_compile_off` must not overlap.
 making_functions = threading.RLock()
@@ -132,10 +133,6 @@ def feeds_steps(filename: str, function: str) -> bool:
     return is_trainer_file(filename) and function not in ("train_step", "test_step", "predict_step")
 
 
-# For each loop, the model's attribute that ends it.
-STOP_FLAGS = {"fit": "stop_training", "evaluate": "stop_evaluating", "predict": "stop_predicting"}
-
-
 class Loop(NamedTuple):
     """A running `fit`, `evaluate` or `predict`, as its local variables show it."""
 
@@ -177,7 +174,7 @@ def predictions_of_caller() -> Any:
 
 def _loop_in(frame: FrameType) -> Loop | None:
     method = frame.f_code.co_name
-    if method not in _LOOPS or not is_trainer_file(frame.f_code.co_filename):
+    if method not in STOP_FLAGS or not is_trainer_file(frame.f_code.co_filename):
         return None
     names = frame.f_locals
     batches = keras_adapters.adapter_for(names.get("self")).batches(names)
