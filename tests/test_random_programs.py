@@ -107,6 +107,15 @@ OPS = {
         x + tf.where(tf.math.is_finite(tf.math.log(data)), tf.math.log(data), 0.0) / 64
     ),
     "buckets": lambda x, data, weights: x + tf.one_hot(tf.cast(data[:, 3] // 3, tf.int32), WIDTH),
+    "rescaled bins": lambda x, data, weights: (
+        x + tf.floor(tf.round(data * 10) / 10 * 10 + -350) % 2
+    ),
+    "full rows": lambda x, data, weights: (
+        x
+        + tf.cast(tf.reduce_mean(tf.tile(tf.sign(data[:, :1]), [1, 41]), 1) >= 1, "float32")[
+            :, None
+        ]
+    ),
     "kinks": lambda x, data, weights: tf.nn.selu(tf.maximum(tf.tanh(x) * data, 0.0)) / 8 + x / 2,
     "gamma": lambda x, data, weights: x * tf.random.gamma([WIDTH], 2.0) / 2,
 }
@@ -193,3 +202,41 @@ def test_guarded_steps_agree_with_plain(program, last_rows, data_seed, later):
     step, actual = train(program, functools.partial(guard, mode="xla", verbose=0), batches)
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
     assert not ids(step) & {"guard-fault", "region-plain", "wrong-result"}, report(step)
+
+
+# One op each, with a constant or with another column of the data.
+ARITHMETIC = {
+    "times": tf.multiply,
+    "plus": tf.add,
+    "minus": tf.subtract,
+    "from": lambda x, y: y - x,
+    "over": tf.divide,
+    "under": lambda x, y: y / x,
+    "at least": tf.maximum,
+    "square": lambda x, y: x**2,
+    "root": lambda x, y: tf.sqrt(tf.abs(x)),
+    "logarithm": lambda x, y: tf.math.log1p(tf.abs(x)),
+    "mean of two": lambda x, y: tf.reduce_mean(tf.stack([x, x * y]), 0),
+}
+OPERANDS = st.sampled_from([10.0, 0.1, 3.0, 255.0, -350.0, 0.7, "data"])
+
+
+@seed(int(os.environ.get("PROGRAMS_SEED", 0)))
+@settings(
+    max_examples=int(os.environ.get("PROGRAMS", 25)),
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.lists(st.tuples(st.sampled_from(list(ARITHMETIC)), OPERANDS), min_size=1, max_size=5))
+def test_any_rounding_ahead_of_a_threshold_is_plains(chain):
+    def last_bits(x, data):
+        for name, operand in chain:
+            x = ARITHMETIC[name](x, data if operand == "data" else operand)
+        return tf.bitcast(x, tf.int32) % 2
+
+    ones, readings = tf.ones([64]), tf.constant(np.arange(351, 415) / 10, tf.float32)
+    step = guard(last_bits, mode="xla", verbose=0)
+    step(ones, ones * 2)
+    assert_close(step(readings, readings[::-1]), tf.function(last_bits)(readings, readings[::-1]))

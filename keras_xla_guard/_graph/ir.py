@@ -74,6 +74,8 @@ class Node:
     id: int = -1
     # The name of the rule that made this node, if one did.
     rule: str = ""
+    # A threshold depends on its result, so XLA has to round it as the plain kernel does.
+    is_exact: bool = False
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
@@ -140,6 +142,7 @@ class Node:
             self.always_compiled,
             id=self.id,
             rule=self.rule,
+            is_exact=self.is_exact,
         )
 
     def moved(self, value_of: Callable[[Value], Value], controls: list[Node]) -> Node:

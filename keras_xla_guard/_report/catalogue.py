@@ -82,6 +82,11 @@ KINDS = {
         "behaves differently in XLA",
         "XLA's {op} skips a check that TensorFlow makes, or differs on some inputs.",
     ),
+    "exact-rounding": _outside(
+        "feeds a threshold",
+        "A comparison, a floor or a bin depends on {op}, which XLA rounds in another way.",
+        "Values that sit exactly on the threshold fall on plain's side.",
+    ),
     "collective": _outside(
         "communicates between replicas",
         "{op} communicates between replicas, which is left to TensorFlow.",
@@ -324,6 +329,14 @@ KINDS = {
         _NOTHING,
         is_warning=True,
     ),
+    "stream-under-way": Kind(
+        "plain",
+        "The step goes on without XLA",
+        "It has already drawn seeded tf.random numbers, and only its own kernels know how many.",
+        "Left the step as it was, so that it draws the numbers that it would draw unguarded.",
+        'Guard it before its first call, or call compile() again. With mode="xla" it compiles, and '
+        "draws from new streams.",
+    ),
     "outside-unmatched": Kind(
         "note",
         "An entry of `outside` matched nothing",
@@ -347,6 +360,14 @@ KINDS = {
         "This model's `generate` is a Python loop, and no step that Keras makes.",
         "Left `generate` as it is. `fit`, `evaluate` and `predict` are guarded.",
         "Call `generate = keras_xla_guard.guard(model.generate)`, and then `generate(...)`.",
+    ),
+    "generate-eager": Kind(
+        "plain",
+        "A call of `generate` runs eagerly",
+        "transformers generates in another way when traced, and this call might not give the same.",
+        "Made the eager call, as the script does without the guard. Other calls are not affected.",
+        f"{_NOTHING} To accept what the traced form gives, guard "
+        "tf.function(model.generate, jit_compile=True).",
     ),
     "too-short": Kind(
         "note",

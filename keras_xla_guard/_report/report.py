@@ -35,6 +35,7 @@ class Report:
             "user-outside",
             "not-applicable",
             "collective",
+            "exact-rounding",
             "large-table",
             "serial-scatter",
         )

@@ -11,8 +11,15 @@ import math
 import tensorflow as tf
 
 from keras_xla_guard._diagnose import kernels
-from keras_xla_guard._diagnose.obstacles import Exclusion, Obstacle, Unreported, diagnose
+from keras_xla_guard._diagnose.obstacles import (
+    Exclusion,
+    Obstacle,
+    Unreported,
+    diagnose,
+    finding_of,
+)
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, Rewrite, Value
@@ -21,8 +28,10 @@ from keras_xla_guard._rewrite.check_order import loop_after_checks
 from keras_xla_guard._rewrite.growing_arrays import reserve_final_sizes
 from keras_xla_guard._rewrite.loop_bounds import counts, iteration_bound
 from keras_xla_guard._rewrite.padding.buckets import add_bucket, widen_repeats
+from keras_xla_guard._rewrite.plain_arithmetic import regroup_as_plain_does
 from keras_xla_guard._rewrite.registry import Site, find_rewrite
 from keras_xla_guard._rewrite.templates import Declined
+from keras_xla_guard._rewrite.thresholds import find_thresholds
 
 _NO_LIMIT = "Its gradient needs a limit on the iterations; `maximum_iterations` sets one."
 _TOO_LARGE = "It may end early, and XLA would reserve memory for every iteration up to its limit."
@@ -48,7 +57,11 @@ class Prepared:
 
 def prepare(traced: Graph, target: Target) -> Prepared:
     graph = traced.copy()
+    need_plain_kernel = _mark_thresholds(graph)
     repairer = _Repairer(graph, target)
+    for node in need_plain_kernel:
+        if node not in repairer.obstacles or finding_of(repairer.obstacles[node]) == "no-kernel":
+            repairer.obstacles[node] = Obstacle("exact-rounding")
     for inner in list(graph.graphs()):
         repairer.repair(inner)
     added = frozenset(node for node in graph.walk() if node.name != node.source.name)
@@ -59,6 +72,18 @@ def prepare(traced: Graph, target: Target) -> Prepared:
             node.copied_from = None
     found = repairer.obstacles, repairer.repairs, added, frozenset(repairer.loosely_bounded)
     return Prepared(graph, target, Devices(graph, target), knowledge, *found)
+
+
+def _mark_thresholds(graph: Graph) -> set[Node]:
+    """Marks the ops that must round as plain does. Returns those that only its kernel can."""
+    found = find_thresholds(graph)
+    if found.exact or found.need_plain_kernel:
+        for inner in list(graph.graphs()):
+            regroup_as_plain_does(inner, found.feeding)
+        found = find_thresholds(graph)
+    for node in found.exact | found.need_plain_kernel:
+        node.is_exact = True
+    return found.need_plain_kernel
 
 
 class _Repairer:
@@ -94,6 +119,7 @@ class _Repairer:
         try:
             match = find_rewrite(Site(node, device, obstacle, self._knowledge))
         except Exception as error:
+            let_through(error)
             # A rule that trips over an odd op costs that op its place in XLA, and no more.
             reason = error if isinstance(error, Declined) else f"its rule failed ({error!r:.200})"
             detail = f"It could not be rewritten, because {reason}."

@@ -93,6 +93,7 @@ def rule(
     finding: str = "op-rewritten",
     when: Callable[[Site], Hashable] = is_blocked,
     sizes: Callable[[Site, Builder], list[Value]] | None = None,
+    comes_first: bool = False,
 ) -> Callable[[RuleFunction], RuleFunction]:
     """Declare a rule for `op_types`.
 
@@ -100,11 +101,13 @@ def rule(
         finding: The id under which it is reported; empty if it is not worth a word.
         when: Whether it applies. By default, wherever XLA cannot take the op as it is.
         sizes: Gives values that the rule needs at compile time, as its last arguments.
+        comes_first: Whether it goes before the other rules for the same op.
     """
 
     def register(function: RuleFunction) -> RuleFunction:
         for op_type in op_types:
-            _RULES[op_type].append(Rule(function, finding, when, sizes))
+            place = 0 if comes_first else len(_RULES[op_type])
+            _RULES[op_type].insert(place, Rule(function, finding, when, sizes))
         return function
 
     return register

@@ -17,6 +17,7 @@ from keras_xla_guard._graph.ir import VARIABLE_READS, Node, Value, written_handl
 from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._reproduce.evidence import Evidence, as_kept
 from keras_xla_guard._rewrite.checks import NOT_FINITE
+from keras_xla_guard._rewrite.thresholds import ARITHMETIC
 from keras_xla_guard._trial.comparison import (
     Digest,
     Jitter,
@@ -148,6 +149,8 @@ class _Narrowing:
             wrong = [place for place in wrong if expected[place].distance(actual[place]) > leeway]
             runs = (functools.partial(with_moved_inputs, level) for level in Jitter.LEVELS)
             wrong = unexplained(wrong, expected, actual, runs)
+        if node.is_exact and node.op in ARITHMETIC:
+            wrong = [i for i, digest in enumerate(expected) if digest.distance(actual[i])]
         if wrong and node.op in VARIABLE_READS:
             earlier = self._region.plan.nodes[: self._region.plan.nodes.index(node)]
             self._blame_writer(node.inputs[0], earlier, outputs[0], from_xla[0])

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.evaluate import interpret
 from keras_xla_guard._graph.handles import new_variable, read
-from keras_xla_guard._graph.ir import LOOPS, Graph
+from keras_xla_guard._graph.ir import LOOPS, Graph, Node, data_ancestors, within
 from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, unexplained
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
@@ -45,12 +45,20 @@ class Reference:
         variables = region.variable_dtypes, region.written
         return cls(region.run_plain, region.graph, *variables, region.form.constants, precision)
 
+    @functools.cached_property
+    def _ahead_of_thresholds(self) -> set[Node]:
+        """The program fixes their rounding, so moving them would excuse a wrong side."""
+        exact = [node for node in self.graph.nodes if any(n.is_exact for n in within([node]))]
+        return set(data_ancestors(exact, lambda node: any(d.is_floating for d in node.dtypes)))
+
     def copies(self, inputs: list[tf.Tensor]) -> Copies:
         return Copies(inputs, {index: self.variable_dtypes[index] for index in self.written})
 
     def digests(self, inputs: list[tf.Tensor]) -> list[Digest]:
-        """One run is worth Grappler's time only for nested loops, or an op that lacks a kernel."""
-        if not _has_nested_loops(self.graph):
+        """One run is worth Grappler's time only for nested loops, for arithmetic that it
+        regroups ahead of a threshold, or for an op that lacks a kernel.
+        """
+        if not (_has_nested_loops(self.graph) or self._ahead_of_thresholds):
             with contextlib.suppress(tf.errors.OpError):
                 copies = self.copies(inputs)
                 return copies.digests(self.call(copies.inputs, False))
@@ -66,7 +74,9 @@ class Reference:
             jitter, moved = Jitter(self.precision, level), []
             for index, tensor in enumerate(inputs):
                 dtype = self.variable_dtypes.get(index)
-                if dtype is not None:
+                if self.graph.args[index] in self._ahead_of_thresholds:
+                    pass
+                elif dtype is not None:
                     tensor = new_variable(jitter(read(tensor, dtype)), tensor.device)
                 elif index not in self.constants:
                     tensor = jitter(tensor)

@@ -38,6 +38,8 @@ def run_with_noise(graph: Graph, inputs: list[tf.Tensor], level: int) -> list[tf
 
     def run(node: Node, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         outputs = run_node(node, tensors)
+        if node.is_exact:
+            return outputs
         if node.op in _REDUCTIONS and node.dtypes[0].is_floating:
             # A long sum is off by a share of its terms, however small the result is.
             share = Precision.of(node.dtypes[0]).step / 4 ** (Jitter.LEVELS[-1] - level)

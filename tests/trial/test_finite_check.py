@@ -161,14 +161,14 @@ def skip_unless_finite(x, total):
 
 
 def halve_until_small(x, total):
-    x = tf.math.erf(x)
+    x = tf.math.erf(x * (1 + total * total))
     while not tf.reduce_all(tf.abs(x) < 1e-3):
         x /= 2
     return tf.reduce_sum(tf.cast(x < 1, tf.int32))
 
 
 def whole_root(x, total):
-    return tf.cast(tf.round(tf.sqrt(tf.math.erf(x)) * 4), tf.int32)
+    return tf.cast(tf.round(tf.sqrt(tf.math.erf(x * (1 + total * total))) * 4), tf.int32)
 
 
 @pytest.mark.parametrize("step", [skip_unless_finite, halve_until_small, whole_root])

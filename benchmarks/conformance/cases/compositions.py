@@ -62,7 +62,24 @@ _IDENTITIES = {
     "x * 1e30 * 1e-30": lambda x, y: x * 1e30 * 1e-30,
 }
 
+# Data with one decimal sits on these thresholds, so that a single rounding picks the side.
+_THRESHOLDS = {
+    "floor(x * 10 - 350)": lambda x: tf.floor(x * 10.0 + -350.0),
+    "x * 0.01 + 1 != 0": lambda x: tf.not_equal((x - 100.0) * 0.01 + 1.0, 0.0),
+    "int((x - 32) * 5 / 9)": lambda x: tf.cast((x - 32.0) * 5.0 / 9.0 * 18.0, tf.int32),
+    "mean(x > 0) >= 1": lambda x: tf.reduce_mean(tf.cast(tf.tile(x > 0, [1, 41]), x.dtype), 1) >= 1,
+    "floor(10 * pooled)": lambda x: tf.floor(
+        tf.nn.avg_pool2d(x[None, :, :, None], 3, 1, "SAME") * 10.0
+    ),
+}
+
+
+def _on_decimals(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+    return lambda x: function(tf.round(x * 10.0) / 10.0)
+
+
 CASES = [
+    *(_composed(name, _on_decimals(f), _POSITIVE, **EXACT) for name, f in _THRESHOLDS.items()),
     *(
         _composed(f"masked {name}", lambda x, kept, f=function: f(_masked(x, kept)), _ANY, _KEPT)
         for name, function in _SOFTMAXES.items()

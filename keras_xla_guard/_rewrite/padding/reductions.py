@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._rewrite.padding.walk import At, handles
+from keras_xla_guard._rewrite.rules._opaque import true_divisor
 
 
 def _neutral(op: str, dtype: tf.DType) -> Any:
@@ -40,7 +41,8 @@ def _mean(axes: tuple[int, ...], keepdims: bool, zeroed: tf.Tensor, count: tf.Te
     terms = tf.cast(count, wide)
     for axis in set(axes) - {0}:
         terms *= tf.cast(tf.shape(zeroed)[axis], wide)
-    return tf.cast(tf.reduce_sum(tf.cast(zeroed, wide), axes, keepdims) / terms, zeroed.dtype)
+    total = tf.reduce_sum(tf.cast(zeroed, wide), axes, keepdims)
+    return tf.cast(total / true_divisor(total, terms), zeroed.dtype)
 
 
 @handles("BiasAddGrad L2Loss")
