@@ -67,8 +67,6 @@ def _encode_choice(choice: Choice) -> list[str] | None:
 
 
 def _decode(record: Any) -> Entry:
-    if record["version"] != FORMAT_VERSION:
-        raise ValueError(f"its format is version {record['version']}, not {FORMAT_VERSION}")
     failed = {int(op["op"]): Obstacle(op["id"], str(op["detail"])) for op in record["failed"]}
     if any(obstacle.id not in LEARNED for obstacle in failed.values()):
         raise ValueError("it holds an unknown finding")
@@ -82,7 +80,7 @@ def _decode(record: Any) -> Entry:
 
 def _decode_search(record: Any) -> Search:
     times = {_decode_choice(choice): float(time) for choice, time in record["times"]}
-    shares = {_decode_choice(choice): float(x) for choice, x in record.get("merged_shares", ())}
+    shares = {_decode_choice(choice): float(x) for choice, x in record["merged_shares"]}
     if not all(0 < time < math.inf for time in (*times.values(), *shares.values())):
         raise ValueError("it holds an impossible time")
     untried, unusable = map(Family, record["untried"]), map(_decode_choice, record["unusable"])

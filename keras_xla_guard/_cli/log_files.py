@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import gzip
 import io
-import json
 from collections.abc import Iterator
 from typing import Any
+
+import charset_normalizer
 
 from keras_xla_guard._cli.refusal import Refusal
 
 PIECE = 1 << 19
+# Errors are in English, so any code page reads well enough as UTF-8.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32"]
 # What users pass to `why` by mistake.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a model",
@@ -24,13 +27,14 @@ _NOT_TEXT = {
 def pieces(file: Any, name: str) -> Iterator[str]:
     """They end with a line, unless that line is very long."""
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    start = stream.peek(4)
+    start = stream.peek(PIECE)
     if not start:
         raise Refusal(f"{name} is empty.")
     for signature, kind in _NOT_TEXT.items():
         if start.startswith(signature):
             raise Refusal(f"{name} is {kind}. `why` reads the text of an error.")
-    # Without its NULs, the ASCII in UTF-16 reads as UTF-8: it needs no mark, and may be mixed.
-    text = io.TextIOWrapper(stream, json.detect_encoding(start.replace(b"\0", b"")), "replace")
+    guess = charset_normalizer.from_bytes(start, cp_isolation=_ENCODINGS).best()
+    text = io.TextIOWrapper(stream, guess.encoding if guess else "utf-8", "replace")
     while piece := text.read(PIECE) + text.readline(PIECE):
+        # A rotated log starts with NULs.
         yield piece.replace("\0", "")

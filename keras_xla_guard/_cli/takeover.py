@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._cli.import_hooks import after_import
+from wrapt import register_post_import_hook
+
 from keras_xla_guard._graph.user_code import is_users
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -21,10 +22,14 @@ class Takeover:
         self.has_seen_one = False
 
     def install(self) -> None:
+        """It waits for each import, since the script may first set variables that those read."""
         for name in ("keras", "tf_keras"):
-            after_import(name, lambda keras: self._patch_methods(keras.Model, *_METHODS))
-        after_import("keras_hub", self._patch_keras_hub)
-        after_import("tensorflow", self._patch_tensorflow)
+            register_post_import_hook(self._patch_keras, name)
+        register_post_import_hook(self._patch_keras_hub, "keras_hub")
+        register_post_import_hook(self._patch_tensorflow, "tensorflow")
+
+    def _patch_keras(self, keras: Any) -> None:
+        self._patch_methods(keras.Model, *_METHODS)
 
     def _patch_keras_hub(self, hub: Any) -> None:
         self._patch_methods(hub.models.CausalLM, "generate")

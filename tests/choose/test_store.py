@@ -31,12 +31,6 @@ def test_a_plan_that_wins_by_merged_steps_is_still_the_fastest(tmp_path):
     assert search.fastest == MOST_XLA
 
 
-def test_a_file_without_merged_shares_is_judged_by_single_steps(tmp_path):
-    entry = load_after(lambda search: search.pop("merged_shares"), tmp_path)
-    assert entry.search.times == SEARCH.times
-    assert entry.search.fastest == PLAIN
-
-
 @pytest.mark.parametrize("share", [0, -1, float("nan"), float("inf")])
 def test_an_impossible_merged_share_is_refused(share, tmp_path):
     with pytest.raises(store.UnusableCache, match="impossible time"):
