@@ -1,6 +1,8 @@
 # Each target sets up its own virtual environment on first use.
-PYTHON ?= python3
 VERSIONS ?= newest
+# Colab has Python 3.13. The variable lets pyenv find it too.
+PYTHON_colab = PYENV_VERSION=3.13 python3.13
+PYTHON ?= $(or $(PYTHON_$(VERSIONS)),python3)
 VENV ?= .venv-$(VERSIONS)
 JOBS ?= 2
 EXTRAS ?= test,lint,benchmark
@@ -9,6 +11,7 @@ KERAS_MINORS ?= 4 5 6 7 8 9 10 11 12 13 14 15 16
 PINS_oldest = tensorflow==2.16.2 keras==3.4.1 tf_keras==2.16.0
 PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
+PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
 # keras-hub 0.32 cannot be imported with Keras 3.16.
 PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
@@ -25,7 +28,7 @@ test-core: $(VENV)/ready
 	$(VENV)/bin/python -m pytest -q -n $(JOBS) -m core $(ARGS)
 
 test-all:
-	for versions in oldest older middle newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
+	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
 
 # In an environment of its own, whose Keras it replaces.
 test-every-keras:

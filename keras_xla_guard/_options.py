@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import numbers
 import os
@@ -14,6 +15,8 @@ import keras
 
 from keras_xla_guard._cache.folder import as_folder
 from keras_xla_guard._compat.keras_adapters import layer_types
+from keras_xla_guard._report import log
+from keras_xla_guard._report.text import PREFIX
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mode": ("auto", "xla", "strict", "off"),
@@ -57,8 +60,19 @@ class Options:
 
     @property
     def is_off(self) -> bool:
-        switch = os.environ.get("KERAS_XLA_GUARD", "").strip().lower()
-        return self.mode == "off" or switch == "off"
+        return self.mode == "off" or _is_switched_off(os.environ.get("KERAS_XLA_GUARD", ""))
+
+
+@functools.cache
+def _is_switched_off(switch: str) -> bool:
+    word = switch.strip().lower()
+    if word not in ("", "on", "off"):
+        log.emit(
+            f"{PREFIX}KERAS_XLA_GUARD={switch!r} is ignored, and the guard stays on. "
+            'It takes "off" or "on".',
+            is_warning=True,
+        )
+    return word == "off"
 
 
 def listing_options(function: Entry) -> Entry:

@@ -9,12 +9,15 @@ from collections.abc import Hashable, Iterator, Mapping
 from keras_xla_guard._build.program import Program, build_program
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose.hazards import scatters_floats
+from keras_xla_guard._diagnose.kernels import has_xla_kernel
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._diagnose.target import device_type
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.ir import Graph, Node, ancestors
 from keras_xla_guard._partition.layout import Layout, layout_of
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
+from keras_xla_guard._rewrite.check_order import is_checked
 from keras_xla_guard._rewrite.context import FiniteCheck, Requirements
 from keras_xla_guard._rewrite.prepare import Prepared
 
@@ -55,6 +58,8 @@ def compile_step(
         layout = layout_of(prepared, plan)
         if layout is Layout.ATOMIC and not policy.can_repeat_the_step:
             layout = Layout.DIRECT
+        if layout is Layout.GATED and policy.is_stock:
+            layout = Layout.DIRECT
         regions: dict[RegionPlan, Region] = {}
         takes_flag = False
         for wanted in plan.regions:
@@ -64,6 +69,7 @@ def compile_step(
             try:
                 region = built[content] = built.get(content) or Region(wanted, requirements)
             except Exception as error:
+                let_through(error)
                 detail = f"The guard could not build it ({type(error).__name__}: {error})."
                 policy = policy.giving_up(wanted.walk(), detail)
                 break
@@ -88,10 +94,17 @@ def _serial_scatters(region: Region, policy: Policy) -> list[Node]:
 def _requirements(
     region: RegionPlan, plan: Plan, policy: Policy, takes_flag: bool, finite: FiniteCheck | None
 ) -> Requirements:
+    device, unrewritten = device_type(region.colour.device), []
+    if region.colour.is_relaxed:
+        unrewritten = region.nodes
+    elif policy.is_stock:
+        conditional = (node for node in region.walk() if node.rewrite and is_checked(node))
+        unrewritten = [node for node in conditional if has_xla_kernel(node, device)]
     return Requirements(
-        device_type(region.colour.device),
+        device,
         padded=plan.padded.intersection(region.walk()),
-        unrewritten=frozenset(region.nodes if region.colour.is_relaxed else ()),
+        unrewritten=frozenset(unrewritten),
+        drops_assertions=policy.is_stock,
         takes_flag=takes_flag,
         finite=finite,
         uses_speed_passes=policy.uses_speed_passes,

@@ -90,7 +90,7 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         results = launch([inputs[index] for index in taken] + parameters)
-        return [results[index] for index in given]
+        return list(map(results.__getitem__, given))
 
     return run
 

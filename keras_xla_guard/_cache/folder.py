@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pathlib
 
-from keras_xla_guard._cache.machine_code import MachineCode
+from keras_xla_guard._cache.machine_code import MachineCode, has_own_cache
 from keras_xla_guard._compat.start_up import has_read_xla_flags
 from keras_xla_guard._report import log
 from keras_xla_guard._report.text import PREFIX
@@ -35,6 +35,12 @@ def enable_cache(folder: str | os.PathLike[str]) -> None:
             "devices. In a notebook, restart the kernel. [cache-unusable]",
             is_warning=True,
         )
+    elif has_own_cache():
+        log.emit(
+            f"{PREFIX}TF_XLA_FLAGS names a folder for machine code already, so enable_cache keeps "
+            "only plans. [cache-unusable]",
+            is_warning=True,
+        )
     else:
         _machine_code = MachineCode(pathlib.Path(_plans))
 
@@ -42,6 +48,8 @@ def enable_cache(folder: str | os.PathLike[str]) -> None:
 def as_folder(value: object, argument: str) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TypeError(f"`{argument}` must be a folder's path. Received: {value!r}")
+    if "://" in os.fsdecode(value):
+        raise ValueError(f"`{argument}` must be a local folder. Received: {value!r}")
     return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import enum
 import sys
 import weakref
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._faults import contain, let_through
 
 _MISSING = ""
 try:
@@ -42,6 +45,8 @@ class TracedFunction(NamedTuple):
     call: FlatCall
     # How many of the inputs are arguments. The others are captured, and the same in each call.
     argument_count: int
+    # What the guard keeps here lives just as long as TensorFlow's function does.
+    attachments: list[Any]
 
     @classmethod
     def of(cls, concrete: Any, atomic: Any = None) -> TracedFunction:
@@ -56,13 +61,25 @@ class TracedFunction(NamedTuple):
             tf.compat.as_str(atomic.name),
             graph,
             count,
-            lambda inputs: list(atomic.call_flat(*inputs)),
+            lambda inputs: list(atomic.call_flat(*inputs) or ()),
             arguments,
+            [],
         )
 
 
-# Runs one eager call of a traced function, on flat inputs.
-Interceptor = Callable[[TracedFunction, Role, list[tf.Tensor]], list[tf.Tensor]]
+class Progress:
+    """How far one call has got, so that a fault in the guard neither loses nor repeats it."""
+
+    outputs: list[tf.Tensor] | None = None
+    # What the step itself has raised.
+    error: Exception | None = None
+
+
+class Interceptor(NamedTuple):
+    # Runs one eager call of a traced function on flat inputs, and leaves the outputs behind.
+    run: Callable[[TracedFunction, Role, list[tf.Tensor], Progress], None]
+    # Reports a fault of the guard's, and returns what runs the function from now on.
+    recover: Callable[[TracedFunction, Exception], FlatCall]
 
 
 def check_hookable(function: Any) -> None:
@@ -101,8 +118,11 @@ def function_arguments(function: Any) -> dict[str, Any]:
     }
 
 
-def around_tracing(function: Any, scope: Callable[[], Any]) -> None:
-    """Run each later trace of `function` inside the context manager `scope()`."""
+def around_tracing(function: Any, scope: Callable[[], Any], note: Callable[[Any], object]) -> None:
+    """Run each later trace of `function` inside the context manager `scope()`.
+
+    The trace goes on whatever happens to that scope. `note` gets the finding for a fault in it.
+    """
     generate = function._generate_tracing_options
 
     def generate_with_scope(*args: Any, **kwargs: Any) -> Any:
@@ -110,8 +130,22 @@ def around_tracing(function: Any, scope: Callable[[], Any]) -> None:
         python_function = options.python_function
 
         def traced(*inputs: Any, **named: Any) -> Any:
-            with scope():
+            scopes, raised = contextlib.ExitStack(), None
+            try:
+                scopes.enter_context(scope())
+            except Exception as error:
+                contain(error, note)
+            try:
                 return python_function(*inputs, **named)
+            except BaseException as error:
+                raised = error
+                raise
+            finally:
+                try:
+                    scopes.__exit__(*(sys.exc_info() if raised else (None, None, None)))
+                except Exception as error:
+                    if error is not raised:
+                        contain(error, note)
 
         options.python_function = tf.__internal__.decorator.make_decorator(python_function, traced)
         return options
@@ -128,50 +162,72 @@ def copy_as(function: Any, make: Callable[..., Any], arguments: Callable[[], Any
     function.__reduce_ex__ = lambda protocol: (make, arguments())
 
 
-def on_each_trace(function: Any, hook: Callable[[Any], None]) -> None:
+class Hook(NamedTuple):
+    """Called from inside TensorFlow, which goes on whatever happens to it."""
+
+    call: Callable[[Any], object]
+    # Gets the finding for a fault in `call`.
+    note: Callable[[Any], object]
+
+
+class _Watched:
+    """Makes a mapping show each new value to its hooks."""
+
+    hooks: tuple[Hook, ...] = ()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)  # type: ignore[misc]
+        for hook in self.hooks:
+            try:
+                hook.call(value)
+            except Exception as error:
+                contain(error, hook.note)
+
+
+class _WatchedTraces(_Watched, collections.OrderedDict):  # type: ignore[type-arg]
+    pass
+
+
+class _WatchedMethods(_Watched, weakref.WeakKeyDictionary):  # type: ignore[type-arg]
+    pass
+
+
+def on_each_trace(function: Any, hook: Hook) -> None:
     """Give `hook` every concrete function of `function`, present and future."""
     for concrete in function._function_cache.values():
-        hook(concrete)
+        hook.call(concrete)
     _on_cached(function._function_cache, hook)
 
 
-def _on_cached(cache: Any, hook: Callable[[Any], None]) -> None:
+def _on_cached(cache: Any, hook: Hook) -> None:
     # The cache has slots, but the dict that it fills can be swapped for one that tells us.
-    class Watched(type(cache._primary)):  # type: ignore[misc]
-        def __setitem__(self, key: Any, concrete: Any) -> None:
-            super().__setitem__(key, concrete)
-            hook(concrete)
-
-    watched = Watched()
-    for key, concrete in cache._primary.items():
-        super(Watched, watched).__setitem__(key, concrete)
-    cache._primary = watched
+    if not isinstance(cache._primary, _Watched):
+        cache._primary = _WatchedTraces(cache._primary)
+    cache._primary.hooks += (hook,)
 
 
-def on_each_method(function: Any, hook: Callable[[Any], None]) -> None:
+def on_each_method(function: Any, hook: Hook) -> None:
     """Give `hook` the copy that `function` makes for each object whose method it is."""
-
-    class Watched(weakref.WeakKeyDictionary):  # type: ignore[type-arg]
-        def __setitem__(self, instance: Any, method: Any) -> None:
-            super().__setitem__(instance, method)
-            hook(method)
-
-    function._descriptor_cache = Watched()
+    function._descriptor_cache = _WatchedMethods()
+    function._descriptor_cache.hooks = (hook,)
 
 
-def on_each_clone(function: Any, hook: Callable[[Any], None]) -> None:
+def on_each_clone(function: Any, hook: Hook) -> None:
     """Give `hook` the copy of `function` that `strategy.run` makes and calls in its place."""
     clone = function._clone
 
     def clone_and_tell(python_function: Any) -> Any:
         copy = clone(python_function=python_function)
-        hook(copy)
+        try:
+            hook.call(copy)
+        except Exception as error:
+            contain(error, hook.note)
         return copy
 
     function._clone = clone_and_tell
 
 
-def on_enclosing_trace(hook: Callable[[Any], None]) -> None:
+def on_enclosing_trace(hook: Hook) -> None:
     """Give `hook` the outermost concrete function now being traced, once it is finished."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function and graph.outer_graph.building_function:
@@ -191,8 +247,8 @@ def on_enclosing_trace(hook: Callable[[Any], None]) -> None:
             frame = frame.f_back
 
 
-def _only_for(graph: Any, hook: Callable[[Any], None]) -> Callable[[Any], None]:
-    return lambda concrete: hook(concrete) if concrete.graph is graph else None
+def _only_for(graph: Any, hook: Hook) -> Hook:
+    return hook._replace(call=lambda concrete: concrete.graph is graph and hook.call(concrete))
 
 
 def redirect_eager_calls(concrete: Any, intercept: Interceptor, role: Role = Role.WHOLE) -> None:
@@ -205,40 +261,69 @@ def redirect_eager_calls(concrete: Any, intercept: Interceptor, role: Role = Rol
     plain_call, whole = concrete._call_flat, TracedFunction.of(concrete)
     forward_role = Role.FORWARD if role is Role.WHOLE else role
     forwards: dict[str, TracedFunction] = {}
+    handles = {whole.name: _handle_data(concrete.function_type)}
 
     def call_flat(tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
         if not context.executing_eagerly():
             return plain_call(tensor_inputs, captured_inputs)
-        inputs = tensor_inputs + captured_inputs
-        tapes = gradients_util.POSSIBLE_GRADIENT_TYPES_NONE
-        if record.could_possibly_record():
-            for variable in concrete.graph.variables:
-                resource_variable_ops.variable_accessed(variable)
-            tapes = gradients_util.PossibleTapeGradientTypes(inputs)
+        inputs, pair, function = tensor_inputs + captured_inputs, None, whole
+        progress, is_recorded = Progress(), record.could_possibly_record()
+        try:
+            if is_recorded:
+                pair, function, inputs = split_for_tapes(inputs)
+            if pair is None:
+                intercept.run(whole, role, inputs, progress)
+            else:
+                with record.stop_recording():
+                    intercept.run(function, forward_role, inputs, progress)
+        except Exception as error:
+            if error is progress.error:
+                raise
+            let_through(error)
+            last_rung = function.call
+            with contextlib.suppress(Exception):
+                last_rung = intercept.recover(function, error)
+            if progress.error is not None:
+                raise progress.error from None
+            if progress.outputs is None:
+                if is_recorded and pair is None:
+                    return plain_call(tensor_inputs, captured_inputs)
+                with record.stop_recording():
+                    progress.outputs = last_rung(inputs)
+        outputs: Any = progress.outputs
+        for place, handle_data in handles[function.name]:
+            handle_data_util.set_handle_data(outputs[place], handle_data)
+        if pair is not None:
+            pair.record(outputs)
+        return concrete.function_type.pack_output(outputs)
+
+    def split_for_tapes(inputs: list[tf.Tensor]) -> tuple[Any, TracedFunction, list[tf.Tensor]]:
+        """The forward and backward pair, if a tape needs one, and what to run on which inputs."""
+        for variable in concrete.graph.variables:
+            resource_variable_ops.variable_accessed(variable)
+        tapes = gradients_util.PossibleTapeGradientTypes(inputs)
         if tapes == gradients_util.POSSIBLE_GRADIENT_TYPES_NONE:
-            outputs = intercept(whole, role, inputs)
-            _restore_handle_data(concrete.function_type, outputs)
-            return concrete.function_type.pack_output(outputs)
+            return None, whole, inputs
         pair = concrete._select_forward_and_backward_functions(inputs, tapes, True)
-        forward, inputs = pair.forward()
-        if forward.name not in forwards:
+        forward, extended = pair.forward()
+        name = tf.compat.as_str(forward.name)
+        if name not in forwards:
             traced = TracedFunction.of(concrete, forward)
             # Forward-mode tangents come after the captured inputs.
-            has_tangents = len(inputs) > len(tensor_inputs) + len(captured_inputs)
-            forwards[forward.name] = (
-                traced._replace(argument_count=len(inputs)) if has_tangents else traced
-            )
+            if len(extended) > len(inputs):
+                traced = traced._replace(argument_count=len(extended))
+            handles[name], forwards[name] = _handle_data(forward.function_type), traced
         redirect_eager_calls(pair._functions._backward, intercept, Role.BACKWARD)
-        with record.stop_recording():
-            outputs = intercept(forwards[forward.name], forward_role, inputs)
-        _restore_handle_data(forward.function_type, outputs)
-        pair.record(outputs)
-        return concrete.function_type.pack_output(outputs)
+        return pair, forwards[name], extended
 
     concrete._call_flat = call_flat
 
 
-def _restore_handle_data(function_type: Any, outputs: list[tf.Tensor]) -> None:
-    for output, output_type in zip(outputs, function_type.flat_outputs, strict=False):
-        if output_type.dtype._handle_data:
-            handle_data_util.set_handle_data(output, output_type.dtype._handle_data.shape_inference)
+def _handle_data(function_type: Any) -> list[tuple[int, Any]]:
+    """What TensorFlow knows of the resources and lists among the outputs, by position."""
+    known = enumerate(each.dtype._handle_data for each in function_type.flat_outputs)
+    return [(place, data.shape_inference) for place, data in known if data]
+
+
+def traced_graphs(function: Any) -> list[Any]:
+    return [concrete.graph for concrete in function._function_cache.values()]

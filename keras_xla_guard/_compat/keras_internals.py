@@ -177,6 +177,9 @@ def _loop_in(frame: FrameType) -> Loop | None:
     if method not in STOP_FLAGS or not is_trainer_file(frame.f_code.co_filename):
         return None
     names = frame.f_locals
+    # Until its callbacks are set up, Keras is only looking at the first batches.
+    if not hasattr(names.get("callbacks"), "callbacks"):
+        return None
     batches = keras_adapters.adapter_for(names.get("self")).batches(names)
     return Loop(
         method,
@@ -200,7 +203,7 @@ def steps_left_in_epoch(epoch_iterator: Any, step: int) -> int:
         in_data = known - epoch_iterator._steps_seen + 1 if known else sys.maxsize
     except AttributeError:
         return 1
-    return min((planned or sys.maxsize) - step, in_data)
+    return min(int(planned or sys.maxsize) - step, in_data)
 
 
 def wrap_iterators(loop: Loop, wrap: Callable[[Any], Iterator[Any]]) -> None:

@@ -6,7 +6,9 @@ takes longer than the whole step of a small model.
 
 from __future__ import annotations
 
+import functools
 import importlib
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -59,7 +61,7 @@ class Shortcuts:
         calls = importlib.import_module(f"{_PACKAGE}.polymorphic_function")
         self._count_call = calls._frequent_tracing_detector_manager.called_without_tracing
         # The kinds of call that have come before, and so have their trace.
-        self._seen: set[Hashable] = set()
+        self.seen: set[Hashable] = set()
         self._known: dict[Hashable, Shortcut | None] = {}
         # By the kinds that callers of `named` have named.
         self._named: dict[Hashable, Shortcut] = {}
@@ -103,26 +105,27 @@ class Shortcuts:
         except (_Irregular, AttributeError):
             return None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def bind(self, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """The call with these arguments. If it raises, the caller clears `seen`."""
         if self._answer.known is not None:
             (items, result), self._answer.known = self._answer.known, None
             if args and type(args[0]) is list and [*map(id, args[0])] == [*map(id, items)]:
-                return result
+                return itertools.repeat(result).__next__
         tensors: list[tf.Tensor] = []
         key = self._key(args, kwargs, tensors)
         shortcut = self._known.get(key)
         # A tensor that is passed twice could stand for either place.
-        if key in self._seen and key not in self._known and _are_distinct(tensors):
+        if key in self.seen and key not in self._known and _are_distinct(tensors):
             shortcut = self._known[key] = self._find(args, kwargs, tensors)
         if shortcut is not None:
-            return shortcut.call(tensors)
-        result = self._call(*args, **kwargs)
-        if len(self._seen) >= _MOST_REMEMBERED:
-            self._seen.clear()
+            call = shortcut.concrete._call_flat
+            return functools.partial(call, shortcut.arguments(tensors), shortcut.captured)
+        if len(self.seen) >= _MOST_REMEMBERED:
+            self.seen.clear()
             self.forget()
         if key is not None:
-            self._seen.add(key)
-        return result
+            self.seen.add(key)
+        return functools.partial(self._call, *args, **kwargs)
 
     def _find(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> Shortcut | None:
         """Looks the trace up as `tf.function` does. None leaves such calls to it for good."""

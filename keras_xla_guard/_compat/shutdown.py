@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import types
 
 from keras_xla_guard._compat import tf_internals
 
@@ -37,10 +38,19 @@ def skip_destructors() -> None:
     _lasting(tf_internals.runtime())
     # The thread keeps the script's globals alive, and with them any file that it has left open.
     # Python clears them, and so flushes that file, only if their module is alive too.
-    _lasting(sys.modules["__main__"])
+    _order_for_clearing(vars(_lasting(sys.modules["__main__"])))
     # These run in reverse order, and before every destructor that was registered earlier.
     _libc.on_exit(_address_of("_exit"), None)
     _libc["__cxa_atexit"](_address_of("fflush"), None, None)
+
+
+def _order_for_clearing(names: dict[str, object]) -> None:
+    """Python clears a living module from first name to last, so a destructor would find its
+    imports gone. This puts the latest objects first, and modules, classes and functions last.
+    """
+    definitions = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+    for name in sorted(reversed(names), key=lambda name: isinstance(names[name], definitions)):
+        names[name] = names.pop(name)
 
 
 def _lasting(value: object) -> object:

@@ -47,6 +47,11 @@ def finding_of(exclusion: Exclusion | None) -> str | None:
     return exclusion.id if isinstance(exclusion, Obstacle) else None
 
 
+def is_a_precaution(exclusion: Exclusion) -> bool:
+    """Whether stock XLA compiles the op all the same."""
+    return finding_of(exclusion) in ("exact-rounding", "large-table", "unsafe-op")
+
+
 def finding_at(
     finding: str, node: Node, detail: str = "", evidence: Reproducible | None = None
 ) -> Finding:

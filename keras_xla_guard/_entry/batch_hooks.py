@@ -7,6 +7,7 @@ small model's step. The loop itself is left to count, stop and end as it always 
 from __future__ import annotations
 
 import time
+import types
 import weakref
 from typing import Any
 
@@ -121,5 +122,6 @@ class BatchHooks:
 
 def _is_written_in(method: Any, classes: tuple[type, ...]) -> bool:
     """False also for a method that was patched onto one of those classes."""
-    module = getattr(method, "__globals__", {}).get("__name__")
+    function = method.__func__ if type(method) is types.MethodType else method
+    module = function.__globals__.get("__name__") if type(function) is types.FunctionType else None
     return any(module == each.__module__ for each in classes)

@@ -30,6 +30,10 @@ class XlaGuard(Callback):
         self._options = parse_options(options)
         self._state: models.ModelGuard | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and guards whichever model it is given next."""
+        return dict(vars(self), _state=None)
+
     def reports(self) -> tuple[FunctionReport, ...]:
         return self._state.reports() if self._state else ()
 

@@ -69,6 +69,10 @@ def fed_directly(function: Any, model: Any, guard: GuardedFunction) -> Any:
     return function if shortcuts is None else StepFeeder(function, shortcuts, model, guard)
 
 
+def keras_function(function: Any) -> Any:
+    return function._function if isinstance(function, StepFeeder) else function
+
+
 def serve(loop: keras_internals.Loop, function: Any, hooks: BatchHooks | None) -> None:
     """`function` is the step function that `loop` is about to call."""
     if isinstance(function, StepFeeder):

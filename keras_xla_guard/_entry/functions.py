@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._faults import contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import StepKind
@@ -20,7 +22,9 @@ from keras_xla_guard._run import user_errors
 from keras_xla_guard._run.guarded_function import GuardedFunction
 from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._trace import layers, markers, strategies
+from keras_xla_guard._trace.scan import scan
 
+_NO_SCOPE = contextlib.nullcontext()
 _GUARD, _SHORTCUTS = "_xla_guard", "_xla_guard_shortcuts"
 
 
@@ -69,11 +73,16 @@ def step_of(function: Any) -> Step:
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     guard = guard_of(function)
-    if guard is not None and not tracing:
+    if guard is not None and not tracing and (shortcuts_of(function) or options.mode == "auto"):
         if guard.options != options:
             guard.reset(options)
         return function
     step = step_of(function)
+    if has_seeded_streams(function):
+        if options.mode in ("auto", "off") and not tracing:
+            keep_streams(function, GuardedFunction(step, options))
+            return function
+        step = dataclasses.replace(step, seed_shift=step.seed_shift + 1)
     if function_hooks.has_python_source(function):
         tracing = {**function_hooks.function_arguments(function), **tracing}
         function = function.python_function
@@ -102,16 +111,17 @@ def attach(function: Any, guard: GuardedFunction) -> None:
     if tf_internals.MISSING:
         guard.note(Finding("not-applicable", detail=unsupported_situation()))
         return
-    copies = functools.partial(attach, guard=guard)
+
+    hook = functools.partial(function_hooks.Hook, note=guard.note)
     try:
         function_hooks.check_hookable(function)
-        function_hooks.around_tracing(function, functools.partial(_tracing, guard))
+        function_hooks.around_tracing(function, functools.partial(_tracing, guard), guard.note)
         shortcuts = Shortcuts(function)
         function_hooks.around_calls(function, functools.partial(_watching, guard, shortcuts))
-        function_hooks.on_each_trace(function, lambda _: shortcuts.forget())
-        function_hooks.on_each_trace(function, functools.partial(_redirect, guard.run))
-        function_hooks.on_each_method(function, copies)
-        function_hooks.on_each_clone(function, copies)
+        function_hooks.on_each_trace(function, hook(lambda _: shortcuts.forget()))
+        function_hooks.on_each_trace(function, hook(functools.partial(_redirect, guard, False)))
+        function_hooks.on_each_method(function, hook(lambda m: attach(m, guard.for_one_object())))
+        function_hooks.on_each_clone(function, hook(functools.partial(attach, guard=guard)))
         setattr(function, _SHORTCUTS, shortcuts)
         if guard.step.unguarded is Unguarded.XLA:
             function.experimental_get_compiler_ir = functools.partial(
@@ -129,8 +139,9 @@ def _stock_compiler_ir(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return stock.experimental_get_compiler_ir(*args, **kwargs)
 
 
-def _redirect(intercept: function_hooks.Interceptor, concrete: Any) -> None:
-    function_hooks.redirect_eager_calls(concrete, intercept)
+def _redirect(guard: GuardedFunction, only_marked: bool, concrete: Any) -> None:
+    run = functools.partial(guard.run, only_marked=only_marked)
+    function_hooks.redirect_eager_calls(concrete, function_hooks.Interceptor(run, guard.recover))
 
 
 @contextlib.contextmanager
@@ -154,23 +165,44 @@ def _watching(
     guard: GuardedFunction, shortcuts: Shortcuts, call: Callable[..., Any]
 ) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly():
-            with _inside_another_function(guard):
-                return call(*args, **kwargs)
-        return (call if guard.options.is_off else shortcuts)(*args, **kwargs)
+        scope, run = _NO_SCOPE, None
+        try:
+            if not tf.executing_eagerly():
+                scope = _scope_inside_another_function(guard)
+            elif not guard.options.is_off:
+                run = shortcuts.bind(args, kwargs)
+        except Exception as error:
+            contain(error, guard.note)
+        try:
+            with scope:
+                return run() if run else call(*args, **kwargs)
+        except BaseException:
+            shortcuts.seen.clear()
+            raise
 
     return watched_call
 
 
-@contextlib.contextmanager
-def _inside_another_function(guard: GuardedFunction) -> Iterator[None]:
+def _scope_inside_another_function(guard: GuardedFunction) -> Any:
     """A call from an unguarded `tf.function` is compiled when that function runs."""
     is_taken_care_of = layers.is_noting_layers() or tf_internals.is_tracing_for_xla()
     if is_taken_care_of or guard.options.is_off:
-        yield
-        return
+        return _NO_SCOPE
     strategies.note_strategy(tf.compat.v1.get_default_graph())
-    intercept = functools.partial(guard.run, only_marked=True)
-    function_hooks.on_enclosing_trace(functools.partial(_redirect, intercept))
-    with tf.name_scope(markers.INSIDE):
-        yield
+    redirect = function_hooks.Hook(functools.partial(_redirect, guard, True), guard.note)
+    function_hooks.on_enclosing_trace(redirect)
+    return tf.name_scope(markers.INSIDE)
+
+
+def has_seeded_streams(function: Any) -> bool:
+    """Whether a new trace of `function` would draw the numbers again that it has drawn plain."""
+    if not isinstance(function, function_hooks.FunctionType) or tf_internals.MISSING:
+        return False
+    graphs = [] if function_hooks.asks_for_xla(function) else function_hooks.traced_graphs(function)
+    return any(scan(graph).seeded_ops for graph in graphs)
+
+
+def keep_streams(function: Any, guard: GuardedFunction) -> None:
+    """Leaves `function` as it is, since only its own kernels know their places in the streams."""
+    setattr(function, _GUARD, guard)
+    guard.note(Finding("stream-under-way"))

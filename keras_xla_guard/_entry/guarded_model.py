@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import keras_adapters, keras_internals
 from keras_xla_guard._entry import models
+from keras_xla_guard._faults import RefusedModel
 from keras_xla_guard._options import Options, parse_options
 
 
@@ -25,7 +26,7 @@ def _take_options(kwargs: dict[str, Any]) -> Options:
 def _refuse_keras_2_weights(model: Any) -> None:
     for layer in keras_internals.keras_2_layers_in(model):
         if layer.trainable_weights:
-            raise TypeError(
+            raise RefusedModel(
                 f"{type(model).__name__} is a Keras 3 model, which would never train its Keras 2 "
                 f"layer {layer.name!r}. Subclass `tf_keras.Model` in place of `XlaGuardedModel`, "
                 "and call `keras_xla_guard.guard(model)`."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,8 @@ class ModelGuard:
         # Holds what concerns the whole model, so that it is said once.
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
+        # For each step, how many earlier traces have drawn from its seeded streams.
+        self.seed_shifts: dict[str, int] = {}
         self.defects: set[Finding] = set()
         # May refuse the model, once its training step is traced and so its layers are built.
         self.check_before_training: Callable[[Any], None] | None = None
@@ -71,7 +74,10 @@ class _Maker:
                 result = make(model, *arguments)
             function = getattr(model, f"{self._step}_function", None)
             if function is not before:
-                self._attach(function, step_of(model, self._step))
+                shift = state.seed_shifts.pop(self._step, 0)
+                self._attach(
+                    function, dataclasses.replace(step_of(model, self._step), seed_shift=shift)
+                )
                 fed = feeding.fed_directly(function, model, state.steps[self._step])
                 if fed is not function:
                     setattr(model, f"{self._step}_function", fed)
@@ -87,7 +93,7 @@ class _Maker:
         for each in found:
             if functions.guard_of(each) is None:
                 functions.attach(each, guard)
-                function_hooks.around_tracing(each, self._tracing)
+                function_hooks.around_tracing(each, self._tracing, guard.note)
         if not found:
             detail = "Keras made no tf.function for this step."
             self.state.general.note(Finding("not-applicable", detail=detail))
@@ -134,7 +140,7 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
         if _can_make(model, step):
             # Past Keras's own `__setattr__`, which would track the value.
             object.__setattr__(model, f"make_{step}_function", _Maker(model, step, state))
-            setattr(model, f"{step}_function", None)
+            _take_over(model, step, state)
     if state.options != options:
         state.options = state.general.options = options
         for guard in state.steps.values():
@@ -142,6 +148,24 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
     if _generates_in_python(model) and not options.is_off:
         state.general.note(Finding("generate-not-covered"))
     return state
+
+
+def _take_over(model: Any, step: str, state: ModelGuard) -> None:
+    """Has Keras make the step's function anew, unless that would restart its random streams."""
+    function = getattr(model, f"{step}_function", None)
+    found = keras_internals.tf_functions_in(feeding.keras_function(function))
+    earlier = next(filter(None, map(functions.guard_of, found)), None)
+    if earlier is not None and any(map(functions.shortcuts_of, found)):
+        state.steps[step] = earlier
+        earlier.reset(state.options)
+        return
+    if not model.jit_compile and any(map(functions.has_seeded_streams, found)):
+        if state.options.mode in ("auto", "off"):
+            state.steps[step] = GuardedFunction(step_of(model, step), state.options)
+            functions.keep_streams(found[0], state.steps[step])
+            return
+        state.seed_shifts[step] = 1
+    setattr(model, f"{step}_function", None)
 
 
 def _generates_in_python(model: Any) -> bool:
@@ -152,5 +176,14 @@ def _generates_in_python(model: Any) -> bool:
 
 def unguard_model(model: Any, steps: Collection[str] = _EVERY_STEP) -> None:
     for step in set(steps).intersection(_makers(model)):
-        del vars(model)[f"make_{step}_function"]
-        setattr(model, f"{step}_function", None)
+        guard = vars(model).pop(f"make_{step}_function").state.steps.get(step)
+        function = feeding.keras_function(getattr(model, f"{step}_function", None))
+        is_seeded = any(
+            map(functions.has_seeded_streams, keras_internals.tf_functions_in(function))
+        )
+        # A new trace would draw the same numbers again, so this one runs plain until `compile`.
+        if guard is not None and is_seeded and not model.jit_compile:
+            guard.reset(dataclasses.replace(guard.options, mode="off"))
+        else:
+            function = None
+        setattr(model, f"{step}_function", function)

@@ -16,7 +16,6 @@ from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._explain.devices import target_for
 from keras_xla_guard._explain.ir_files import write_ir
-from keras_xla_guard._explain.made_up_inputs import made_up_inputs
 from keras_xla_guard._explain.steps import TracedStep
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._options import Options
@@ -27,6 +26,7 @@ from keras_xla_guard._run import reports
 from keras_xla_guard._run.state import SessionState
 from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._run.trace import TooLargeError, Trace
+from keras_xla_guard._trial.made_up_inputs import made_up_inputs
 from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.verify import Decision, Depth, Request, Verdict, verify_and_mend
 

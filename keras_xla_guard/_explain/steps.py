@@ -59,6 +59,6 @@ def trace_function(function: Any, examples: tuple[Any, ...], tracing: dict[str, 
 
 
 def trace_call(function: Any, arguments: tuple[Any, ...]) -> TracedStep:
-    function_hooks.around_tracing(function, noting_layers)
+    function_hooks.around_tracing(function, noting_layers, lambda finding: None)
     concrete = function.get_concrete_function(*arguments)
     return TracedStep(concrete, dry_calls.flat_inputs(function, concrete, arguments))

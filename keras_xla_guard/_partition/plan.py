@@ -36,6 +36,9 @@ class Policy:
     avoids_serial_scatters: bool = False
     # Whether the caller can run the whole step again, plain, when a check has failed.
     can_repeat_the_step: bool = True
+    # The last rung for a step that only XLA can run: as under `jit_compile=True`, XLA takes every
+    # op that it has, for any shapes, and the script's checks are dropped.
+    is_stock: bool = False
     # The finding and the op type of each failure that has moved an op outside.
     blamed: tuple[tuple[str, str], ...] = ()
 

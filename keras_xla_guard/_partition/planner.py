@@ -6,7 +6,7 @@ import collections
 import itertools
 
 from keras_xla_guard._diagnose.constants import constant_inputs, trace_demands
-from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported, finding_of
+from keras_xla_guard._diagnose.obstacles import Obstacle, Unreported, finding_of, is_a_precaution
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value, within
 from keras_xla_guard._partition import levels
@@ -45,6 +45,8 @@ class _Planner:
         self._prepared, self._policy = prepared, policy
         self._placement = placement = Placement(prepared, policy)
         obstacles = {n: o for n, o in prepared.obstacles.items() if n not in policy.relaxed}
+        if policy.is_stock:
+            obstacles = {n: o for n, o in obstacles.items() if not is_a_precaution(o)}
         sized = {node for node, obstacle in obstacles.items() if finding_of(obstacle) == _SIZED}
         sources = [
             node

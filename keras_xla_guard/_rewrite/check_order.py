@@ -27,7 +27,7 @@ def write_after_checks(graph: Graph) -> None:
                 checks = [builder.node("NoOp", after=checks)]
             node.controls = [*node.controls, *checks]
         builder.nodes.append(node)
-        if _is_checked(node):
+        if is_checked(node):
             checks.append(node)
     graph.nodes = builder.nodes
 
@@ -38,10 +38,10 @@ def loop_after_checks(graph: Graph, knowledge: Knowledge) -> None:
     for node in graph.nodes:
         if node.bodies and may_run_on(node, knowledge):
             node.controls = list(dict.fromkeys([*node.controls, *checks]))
-        if _is_checked(node) or any(inner.op in PYTHON_CALLS for inner in within([node])):
+        if is_checked(node) or any(inner.op in PYTHON_CALLS for inner in within([node])):
             checks.append(node)
 
 
-def _is_checked(node: Node) -> bool:
+def is_checked(node: Node) -> bool:
     graphs = [*node.bodies, node.rewrite.graph] if node.rewrite else node.bodies
-    return node.op == "Assert" or any(_is_checked(n) for each in graphs for n in each.nodes)
+    return node.op == "Assert" or any(is_checked(n) for each in graphs for n in each.nodes)

@@ -26,6 +26,12 @@ NOT_FINITE, FIRST_CHECK = 1, 2
 FINITE_CHECK = "check_finite"
 
 
+def drop_assertions(graph: Graph, context: Context) -> None:
+    for node in graph.walk() if context.requirements.drops_assertions else ():
+        if node.op == "Assert":
+            node.op, node.inputs, node.attrs = "NoOp", [], {}
+
+
 def fold_checks(graph: Graph, context: Context) -> None:
     """Appends the flag to the results, and to the arguments if the region takes one."""
     knowledge, builder = Knowledge(graph, context.constants), Builder(graph.nodes)

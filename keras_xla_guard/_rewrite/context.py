@@ -30,6 +30,8 @@ class Requirements:
     padded: frozenset[Node] = frozenset()
     # Ops that XLA gets as they are.
     unrewritten: frozenset[Node] = frozenset()
+    # Whether the script's own assertions go unchecked, as in stock XLA.
+    drops_assertions: bool = False
     # Whether it takes the flag of the region before it, and writes nothing if that one is down.
     takes_flag: bool = False
     finite: FiniteCheck | None = None

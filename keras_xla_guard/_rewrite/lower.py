@@ -10,7 +10,7 @@ import numpy as np
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value
 from keras_xla_guard._rewrite import saved_state
-from keras_xla_guard._rewrite.checks import FIRST_CHECK, fold_checks
+from keras_xla_guard._rewrite.checks import FIRST_CHECK, drop_assertions, fold_checks
 from keras_xla_guard._rewrite.context import Context, Requirements
 from keras_xla_guard._rewrite.duplicates import merge_duplicates
 from keras_xla_guard._rewrite.dynamic_sizes import refuse_dynamic_sizes
@@ -70,6 +70,7 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
 # Their result is stored under `xla_form.key_for`, which has to cover all that they read.
 PASSES: tuple[Pass, ...] = (
     # These follow the user's own ops, so they come before any rule replaces those.
+    drop_assertions,
     pad_sizes,
     merge_summed_products,
     multiply_after_loops,

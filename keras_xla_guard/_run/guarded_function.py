@@ -8,15 +8,15 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_guard._choose.budget import Outlook
-from keras_xla_guard._choose.choice import PLAIN
 from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._compat.function_hooks import Role, TracedFunction
+from keras_xla_guard._compat.function_hooks import Progress, Role, TracedFunction
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._faults import contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport
@@ -26,7 +26,7 @@ from keras_xla_guard._run.dispatcher import Dispatcher, Setting
 from keras_xla_guard._run.event_log import EventLog
 from keras_xla_guard._run.merger import Upcoming
 from keras_xla_guard._run.priorities import Priorities
-from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route
+from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route, StepCall
 from keras_xla_guard._run.session import Session
 from keras_xla_guard._run.state import SessionState
 from keras_xla_guard._run.step import Call, Priority, Step
@@ -48,6 +48,7 @@ class _Traced:
     # The latest state of a session that has changed, and its report.
     state: SessionState | None = None
     report: FunctionReport | None = None
+    has_faulted: bool = False
 
 
 class GuardedFunction:
@@ -55,10 +56,19 @@ class GuardedFunction:
         self.step, self._defects = step, set() if defects is None else defects
         self._lock = threading.RLock()
         self._calls = 0
-        # By the name of TensorFlow's function. None for one that is left to TensorFlow.
-        self._traced: dict[str, _Traced | None] = {}
+        # By the name of TensorFlow's function, which owns it, so that it dies with its weights.
+        self._traced: weakref.WeakValueDictionary[str, _Traced] = weakref.WeakValueDictionary()
+        self._left_to_tensorflow: set[str] = set()
+        self._methods: weakref.WeakSet[GuardedFunction] = weakref.WeakSet()
         self.reset(options)
         _alive.add(self)
+
+    def for_one_object(self) -> GuardedFunction:
+        """The guard of this method as one object has it, with traces and shapes of its own."""
+        method = GuardedFunction(self.step, self.options, self._defects)
+        method._logs = self._logs
+        self._methods.add(method)
+        return method
 
     def reset(self, options: Options) -> None:
         """Plan afresh. The traces stay, and with them the places in their random streams."""
@@ -66,43 +76,67 @@ class GuardedFunction:
             self.options, self._priorities = options, Priorities(options, self.step, self._defects)
             self._logs = {r: EventLog(self.step.blank_report(r), options.verbose) for r in Role}
             self._notes: dict[Finding, None] = {}
-            self._traced = {name: traced for name, traced in self._traced.items() if traced}
-            for traced in filter(None, self._traced.values()):
-                traced.sessions, traced.state, traced.report = {}, None, None
-                traced.dispatcher.swap({})
+            # For when the traces have gone, as those inside another function do.
+            self._last_reports: dict[Role, FunctionReport] = {}
+            self._left_to_tensorflow.clear()
+            for traced in self._traced.values():
+                if not traced.trace.has_pinned_streams:
+                    traced.sessions, traced.state, traced.report = {}, None, None
+                    traced.dispatcher.swap({})
+            for method in self._methods:
+                method.reset(options)
 
     def run(
         self,
         function: TracedFunction,
         role: Role,
         inputs: list[tf.Tensor],
+        progress: Progress,
         only_marked: bool = False,
-    ) -> list[tf.Tensor]:
+    ) -> None:
         """Runs one eager call of `function`."""
-        if self.options.is_off:
-            return function.call(inputs)
-        traced = self._traced.get(function.name) or self._meet(function, role, inputs, only_marked)
-        if traced is None:
-            return function.call(inputs)
+        traced, is_off = self._traced.get(function.name), self.options.is_off
+        if traced is None and not is_off:
+            traced = self._meet(function, role, inputs, only_marked)
+        if traced is None or is_off or traced.has_faulted:
+            _take(self._last_rung(function), None, inputs, progress)
+            return
         self._calls += 1
         traced.calls += 1
         setting, signature = key = traced.dispatcher.key(inputs)
         route = traced.dispatcher.table.get(key)
         if route is None or route.steps_left <= 0:
-            return self._run_supervised(traced, setting, signature, inputs)
+            self._run_supervised(traced, setting, signature, inputs, progress)
+            return
         route.steps_left -= 1
-        result = _take(route, traced.trace, inputs)
-        if type(result) is list:
-            return result
-        call = Call(signature, inputs, self._outlook(traced))
-        return self._follow_up(traced, traced.sessions[setting], call, route, result)
+        if (signal := _take(route.call, traced.trace, inputs, progress)) is not None:
+            call = Call(signature, inputs, self._outlook(traced))
+            self._follow_up(traced, traced.sessions[setting], call, route, signal, progress)
+
+    def recover(self, function: TracedFunction, error: Exception) -> FlatCall:
+        """After a fault in the guard, returns what runs `function` from now on."""
+        with self._lock:
+            self._left_to_tensorflow.add(function.name)
+            if (traced := self._traced.get(function.name)) is not None:
+                traced.has_faulted, traced.report = True, None
+            last_rung = self._last_rung(function)
+            self.note(fault_finding(error))
+            return last_rung
+
+    def _last_rung(self, function: TracedFunction) -> FlatCall:
+        traced = self._traced.get(function.name)
+        if traced is None:
+            return function.call
+        if traced.sessions:
+            return next(reversed(traced.sessions.values())).last_rung()
+        return traced.trace.last_rung_so_far()
 
     def run_ahead(
         self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming
     ) -> Sequence[list[tf.Tensor]]:
         """Makes the call of that function and some upcoming ones at once, or else makes none."""
         traced = self._traced.get(name)
-        if traced is None or self.options.mode != "auto":
+        if traced is None or traced.has_faulted or self.options.mode != "auto":
             return ()
         setting, signature = key = traced.dispatcher.key(inputs)
         route, session = traced.dispatcher.table.get(key), traced.sessions.get(setting)
@@ -121,52 +155,55 @@ class GuardedFunction:
 
     def end_job(self) -> None:
         """Says where the choice of a plan stands, if that has not been said."""
-        for traced in sorted(
-            filter(None, list(self._traced.values())), key=lambda each: -each.calls
-        ):
-            for session in traced.sessions.values():
-                session.end_job()
-                self._publish(traced, session)
+        for traced in sorted(list(self._traced.values()), key=lambda each: -each.calls):
+            try:
+                for session in () if traced.has_faulted else traced.sessions.values():
+                    session.end_job()
+                    self._publish(traced, session)
+            except Exception as error:
+                contain(error, self.note)
 
     def _meet(
         self, function: TracedFunction, role: Role, inputs: list[tf.Tensor], only_marked: bool
     ) -> _Traced | None:
         with self._lock:
-            if function.name not in self._traced:
-                traced, finding = None, None
-                try:
-                    if reason := unsupported_situation(traced=function.graph):
-                        finding = Finding("not-applicable", detail=reason)
-                    else:
-                        trace = Trace(function, only_marked)
-                        traced = _Traced(trace, role, Dispatcher(function, inputs), self._calls)
-                except TooLargeError as error:
-                    finding = Finding("too-large", detail=str(error))
-                except Exception as error:
-                    finding = fault_finding(error)
-                if finding is not None:
-                    self.note(finding)
-                self._traced[function.name] = traced
-            return self._traced[function.name]
+            if function.name in self._traced or function.name in self._left_to_tensorflow:
+                return self._traced.get(function.name)
+            if reason := unsupported_situation(traced=function.graph):
+                self._left_to_tensorflow.add(function.name)
+                self.note(Finding("not-applicable", detail=reason))
+                return None
+            try:
+                trace = Trace(function, only_marked, seed_shift=self.step.seed_shift)
+            except TooLargeError as error:
+                self._left_to_tensorflow.add(function.name)
+                self.note(Finding("too-large", detail=str(error)))
+                return None
+            traced = _Traced(trace, role, Dispatcher(function, inputs), self._calls)
+            function.attachments.append(traced)
+            self._traced[function.name] = traced
+            return traced
 
     def _run_supervised(
-        self, traced: _Traced, setting: Setting, signature: Signature, inputs: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
+        self,
+        traced: _Traced,
+        setting: Setting,
+        signature: Signature,
+        inputs: list[tf.Tensor],
+        progress: Progress,
+    ) -> None:
         session = self._session(traced, setting, inputs)
-        if session is None:
-            return traced.trace.function.call(inputs)
         call = Call(
             signature, inputs, self._outlook(traced), self._priority(traced, setting, inputs)
         )
         route = session.route(call)
         self._publish(traced, session)
         session.start_step(route)
-        result = _take(route, traced.trace, inputs)
-        if type(result) is not list:
-            return self._follow_up(traced, session, call, route, result, is_supervised=True)
-        session.record(call, route, result)
+        if (signal := _take(route.call, traced.trace, inputs, progress)) is not None:
+            self._follow_up(traced, session, call, route, signal, progress, is_supervised=True)
+            return
+        session.record(call, route, progress.outputs or [])
         self._publish(traced, session)
-        return result
 
     def _follow_up(
         self,
@@ -175,38 +212,30 @@ class GuardedFunction:
         call: Call,
         route: Route,
         signal: HeldBack | LeftInputs,
+        progress: Progress,
         is_supervised: bool = False,
-    ) -> list[tf.Tensor]:
+    ) -> None:
         if isinstance(signal, LeftInputs):
-            outputs = signal.outputs
             if session.try_kept_inputs(call, route.choice) and is_supervised:
-                session.record(call, route, outputs)
+                session.record(call, route, signal.outputs)
         else:
-            plain = Route(session.fallback(call, route.choice, signal), PLAIN)
+            plain = session.fallback(call, route.choice, signal)
             try:
-                outputs = _take(plain, traced.trace, call.inputs)
+                _take(plain, traced.trace, call.inputs, progress)
             except tf.errors.OpError:
                 session.note_refused_batch()
                 raise
             if isinstance(signal.cause, Exception):
                 session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
         self._publish(traced, session)
-        return outputs
 
-    def _session(
-        self, traced: _Traced, setting: Setting, inputs: list[tf.Tensor]
-    ) -> Session | None:
+    def _session(self, traced: _Traced, setting: Setting, inputs: list[tf.Tensor]) -> Session:
         with self._lock:
             if setting not in traced.sessions:
                 announce = self._logs[traced.role].announce
-                try:
-                    with tf_internals.unobserved():
-                        target = current_target(inputs)
-                        session = Session(traced.trace, target, self.options, self.step, announce)
-                except Exception as error:
-                    self.note(fault_finding(error))
-                    self._traced[traced.trace.function.name] = None
-                    return None
+                with tf_internals.unobserved():
+                    target = current_target(inputs)
+                    session = Session(traced.trace, target, self.options, self.step, announce)
                 traced.sessions = {**traced.sessions, setting: session}
             return traced.sessions[setting]
 
@@ -235,12 +264,8 @@ class GuardedFunction:
             state = session.state
             if state is not traced.state:
                 blank = self.step.blank_report(traced.role)
-                try:
-                    traced.report = reports.report_of(blank, state, self.options)
-                except Exception as error:
-                    session.give_up(error)
-                    state = session.state
-                    traced.report = reports.report_of(blank, state, self.options)
+                traced.report = reports.report_of(blank, state, self.options)
+                self._last_reports[traced.role] = reports.without_evidence(traced.report)
                 self._priorities.update(traced.trace, state)
                 self._enforce_strictness()
                 if state.is_conclusive:
@@ -271,9 +296,14 @@ class GuardedFunction:
 
     def reports(self) -> tuple[FunctionReport, ...]:
         with self._lock:
-            traces = sorted(filter(None, self._traced.values()), key=lambda each: each.calls)
+            methods = list(self._methods)
+            live = [traced for each in (self, *methods) for traced in each._traced.values()]
+            traces = sorted(live, key=lambda each: each.calls)
             by_role = {r: [t.report for t in traces if t.role is r and t.report] for r in Role}
-            notes = (*self._notes, *(self._defects if traces else ()))
+            if not traces:
+                by_role = {role: [report] for role, report in self._last_reports.items()}
+            notes = tuple(note for each in (self, *methods) for note in each._notes)
+            notes += tuple(self._defects if traces else ())
         merged = {role: reports.merged(each) for role, each in by_role.items() if each}
         if notes:
             own = merged.get(Role.WHOLE, self.step.blank_report())
@@ -282,15 +312,25 @@ class GuardedFunction:
         return tuple(merged.values())
 
 
-def _take(route: Route, trace: Trace, inputs: list[tf.Tensor]) -> Any:
+def _take(
+    call: StepCall, trace: Trace | None, inputs: list[tf.Tensor], progress: Progress
+) -> HeldBack | LeftInputs | None:
+    """Runs the step. Nothing that could fail comes between that and the note in `progress`."""
     try:
-        return route.call(inputs)
+        result = call(inputs)
     except tf.errors.OpError as error:
-        if route.call is trace.function.call:
+        progress.error = error
+        if trace is not None and call is trace.function.call:
             user_errors.note_error_of_plain_step(error, lambda: trace.graph)
-        else:
+        elif trace is not None:
             user_errors.note_error_of_plan(error, lambda: trace.graph)
         raise
+    if isinstance(result, list):
+        progress.outputs = result
+        return None
+    if isinstance(result, LeftInputs):
+        progress.outputs = result.outputs
+    return result
 
 
 @atexit.register

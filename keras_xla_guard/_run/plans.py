@@ -21,7 +21,7 @@ from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._run import work
 from keras_xla_guard._run.candidate import Candidate
 from keras_xla_guard._run.recall import Recall
-from keras_xla_guard._run.routes import StepCall
+from keras_xla_guard._run.routes import StepCall, unsupervised
 from keras_xla_guard._run.step import Call
 from keras_xla_guard._run.trace import Planning, Trace
 from keras_xla_guard._run.work_slot import Work
@@ -38,6 +38,7 @@ class Plans:
         self.new_search: Search | None = None
         self.candidates: dict[Choice, Candidate] = {}
         self.recall: Recall | None = None
+        self.stock: Candidate | None = None
 
     def look_up(self) -> Recall | None:
         """What is known of this graph, if anything may be. Finding out takes an import."""
@@ -55,22 +56,32 @@ class Plans:
             absorb,
         )
 
-    def building_work(self, choice: Choice) -> Work:
+    def building_work(self, choice: Choice, needs_xla: bool) -> Work:
         def absorb(executable: Executable) -> None:
             self.candidates[choice] = Candidate(executable)
 
         assert self.planning is not None and self.recall is not None
         tuned = choice if self._options.mode == "auto" else None
-        return Work(functools.partial(work.build, self.planning, tuned, self.recall.entry), absorb)
+        return Work(
+            functools.partial(work.build, self.planning, tuned, self.recall.entry, needs_xla),
+            absorb,
+        )
 
     def verifying_work(self, choice: Choice, snapshot: Snapshot, request: Request) -> Work:
         def absorb(result: tuple[Executable, Verdict]) -> None:
             candidate.absorb(*result, snapshot.signature)
+            if candidate.executable.policy.is_stock:
+                self.take_stock_xla(candidate)
 
         assert self.recall is not None
         candidate = self.candidates[choice]
         arguments = candidate.executable, choice, snapshot, request, self.recall
         return Work(functools.partial(work.make_ready, *arguments), absorb)
+
+    def take_stock_xla(self, stock: Candidate) -> None:
+        """Makes it the last rung, and the only plan."""
+        self.stock, self.candidates = stock, {}
+        self.plain = unsupervised(self.feeding(stock.call()), self.plain)
 
     def keep_only(self, *choices: Choice | None) -> None:
         self.candidates = {c: each for c, each in self.candidates.items() if c in choices}

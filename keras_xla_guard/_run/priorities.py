@@ -5,6 +5,8 @@ A `tf.function` without a signature has a trace for each shape, and `max_shapes`
 
 from __future__ import annotations
 
+import weakref
+
 import tensorflow as tf
 
 from keras_xla_guard._compat.function_hooks import Role
@@ -25,7 +27,7 @@ class Priorities:
     def __init__(self, options: Options, step: Step, defects: set[Finding]) -> None:
         """`defects` holds those of the installation, which a model's steps learn of together."""
         self._options, self._step, self._defects = options, step, defects
-        self._sightings, self._compiled = Sightings(), set[Trace]()
+        self._sightings, self._compiled = Sightings(), weakref.WeakSet[Trace]()
         # For each role, the most bytes that a call's arguments have had.
         self._largest: dict[Role, int] = {}
         self._plain_cannot_run = False
@@ -40,7 +42,9 @@ class Priorities:
             return Priority.NEVER, shape_limit(self._options.max_shapes)
         if trace not in compiled and self._options.mode != "auto":
             # A plain sampler's place in its stream cannot move to another plan later.
-            is_due = is_due_without_a_clock(self._sightings.count(trace), len(compiled))
+            is_due = is_due_without_a_clock(
+                self._sightings.count(trace.function.name), len(compiled)
+            )
             if not (is_due or trace.has_pinned_streams):
                 return Priority.NEVER, None
             compiled.add(trace)

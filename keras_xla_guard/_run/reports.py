@@ -45,6 +45,12 @@ def _described(blank: FunctionReport, state: SessionState, was_compared: bool) -
     return earlier[1]
 
 
+def without_evidence(report: FunctionReport) -> FunctionReport:
+    """Evidence holds ops, and through them the weights of their model."""
+    findings = tuple(dataclasses.replace(each, evidence=None) for each in report.findings)
+    return dataclasses.replace(report, findings=findings)
+
+
 def merged(reports: Sequence[FunctionReport]) -> FunctionReport:
     """Those of a function's traces. The last, of the one that runs most, gives the figures."""
     # A trace for a rare shape, which was never worth compiling, does not speak for all.

@@ -11,6 +11,7 @@ from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._choose.choice import Choice
 from keras_xla_guard._choose.usage import Usage
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._trial.history import Signature
 
@@ -96,3 +97,17 @@ def step_call(executable: Executable, gates: Gates) -> StepCall:
         return LeftInputs(outputs) if status_matters and left else outputs
 
     return run_atomic if executable.layout is Layout.ATOMIC else run
+
+
+def unsupervised(call: StepCall, plain: FlatCall) -> FlatCall:
+    """`call` with nobody to look into its signals. Only a rewrite's condition can hold it back."""
+
+    def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        result = call(inputs)
+        if isinstance(result, HeldBack):
+            if isinstance(result.cause, Exception):
+                raise result.cause
+            return plain(inputs)
+        return result.outputs if isinstance(result, LeftInputs) else result
+
+    return run

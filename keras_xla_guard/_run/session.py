@@ -18,11 +18,12 @@ from keras_xla_guard._build.gates import Kept
 from keras_xla_guard._choose import memory
 from keras_xla_guard._choose.autotuner import State
 from keras_xla_guard._choose.budget import Budget
-from keras_xla_guard._choose.choice import PLAIN, Choice
+from keras_xla_guard._choose.choice import MOST_XLA, PLAIN, Choice
 from keras_xla_guard._choose.chooser import Chooser, Rule
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
@@ -34,7 +35,7 @@ from keras_xla_guard._run.monitor import Monitor
 from keras_xla_guard._run.plans import Plans
 from keras_xla_guard._run.recording import Recording
 from keras_xla_guard._run.router import Router
-from keras_xla_guard._run.routes import HeldBack, Route
+from keras_xla_guard._run.routes import HeldBack, Route, unsupervised
 from keras_xla_guard._run.shape_cache import is_due_without_a_clock
 from keras_xla_guard._run.state import SessionState, state_of
 from keras_xla_guard._run.step import Call, Priority, Step, Unguarded
@@ -44,6 +45,7 @@ from keras_xla_guard._run.work_slot import Work, WorkSlot
 from keras_xla_guard._trial.history import UNTRIED, Signature
 from keras_xla_guard._trial.snapshot import gather_kept
 from keras_xla_guard._trial.verify import Depth, Occasion, Request
+from keras_xla_guard._trial.whole_step import can_be_replayed
 
 # A challenger that this many batches could not verify is given up.
 _MOST_VERIFICATIONS = 4
@@ -181,6 +183,15 @@ class Session:
             self._stopwatch.discard_lap()
             self._router.revoke()
 
+    def last_rung(self) -> FlatCall:
+        """Runs steps without the guard's XLA from now on, and goes on with their random streams."""
+        with self._lock:
+            if self._router.pinned in (None, PLAIN):
+                return self._plans.plain
+            self._router.stop_using_xla()
+            pinned = self._plans.candidates[self._router.pinned]
+            return unsupervised(self._plans.feeding(pinned.call()), self._plans.plain)
+
     def give_up(self, error: Exception) -> None:
         """A fault in the guard costs only speed."""
         with self._lock:
@@ -195,6 +206,7 @@ class Session:
                 yield
                 self._publish()
             except Exception as error:
+                let_through(error)
                 self.give_up(error)
 
     # What to do next
@@ -219,6 +231,8 @@ class Session:
         for choice in [tuner.champion, *[tuner.challenger] * chooser.is_challenged]:
             if choice.uses_xla and not self._slot.is_taken:
                 self._make_ready(choice, call, is_needed_now and choice == tuner.champion)
+        if plans.stock is not None:
+            return
         if tuner.state is State.PREPARING and not self._slot.is_taken:
             self._start_race_if_ready(call)
         elif not chooser.is_challenged and self._router.steps_to_spot_check(call.signature) == 0:
@@ -285,10 +299,15 @@ class Session:
         known = plans.recall.entry.search
         search = known or plans.new_search
         search = dataclasses.replace(search, untried=()) if is_pinning else search
+        if self._needs_xla and not can_be_replayed(self._trace.graph):
+            # No trial can show that plain has a kernel for each op that would stay outside.
+            search = dataclasses.replace(search, first_guess=MOST_XLA)
         champion = (at_hand or search.fastest) if is_needed_now else PLAIN
         chooser.start(search, champion, is_recalled=known is not None)
         if is_pinning:
-            self._do(plans.building_work(self._router.choice_to_pin), in_foreground=True)
+            self._do(
+                plans.building_work(self._router.choice_to_pin, self._needs_xla), in_foreground=True
+            )
         elif champion == PLAIN:
             chooser.challenge(call.signature, call.outlook, is_paid_for=True)
         return True
@@ -308,7 +327,7 @@ class Session:
     def _make_ready(self, choice: Choice, call: Call, is_needed_now: bool) -> None:
         plans = self._plans
         if self._plan(call) and choice not in plans.candidates:
-            self._do(plans.building_work(choice))
+            self._do(plans.building_work(choice, self._needs_xla))
         candidate = plans.candidates.get(choice)
         if candidate is None or not candidate.lacks(call.signature):
             return
@@ -429,6 +448,8 @@ class Session:
         if (done := self._slot.collect()) is not None:
             self._router.revoke()
             self._stopwatch.discard_lap()
+            if self._plans.stock is not None:
+                self._router.pinned = PLAIN
             if done.is_start_up:
                 self._chooser.charge(done.seconds, done.was_in_background)
         return not self._slot.is_taken

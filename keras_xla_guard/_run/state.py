@@ -32,9 +32,9 @@ class SessionState:
 def state_of(
     chooser: Chooser, plans: Plans, has_work_under_way: bool, has_ended: bool
 ) -> SessionState:
-    champion = plans.candidates.get(chooser.tuner.champion)
+    champion = plans.stock or plans.candidates.get(chooser.tuner.champion)
     is_planning = has_work_under_way and not chooser.has_started
-    standing = chooser.standing(has_ended)
+    standing = None if plans.stock else chooser.standing(has_ended)
     if is_planning:
         standing = Finding("still-timing", detail="Steps are running plain while XLA is prepared.")
     is_open = is_planning or chooser.is_challenged or (champion and not champion.is_conclusive)

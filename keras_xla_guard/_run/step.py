@@ -33,6 +33,8 @@ class Step:
     layer_names: Collection[str] = ()
     # What is known of the running job, with its steps counted in calls of this function.
     outlook: Callable[[], Outlook] = Outlook
+    # Moves the seeds of `tf.random` ops, whose own streams an earlier trace has drawn from.
+    seed_shift: int = 0
 
     @property
     def has_gradients(self) -> bool:

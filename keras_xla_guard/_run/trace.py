@@ -15,6 +15,7 @@ from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.requests import requested_outside
 from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.ir import Graph
@@ -24,7 +25,13 @@ from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
-from keras_xla_guard._trace.streams import STATELESS, Stream, StreamStates, make_stateless
+from keras_xla_guard._trace.streams import (
+    STATELESS,
+    Stream,
+    StreamStates,
+    make_stateless,
+    shift_seeds,
+)
 from keras_xla_guard._trial.whole_step import PlainStep
 
 # The training step of the largest keras.applications model has about a third as many.
@@ -50,14 +57,18 @@ class Planning:
 
 class Trace:
     def __init__(
-        self, function: TracedFunction, only_marked: bool = False, keeps_samplers: bool = False
+        self,
+        function: TracedFunction,
+        only_marked: bool = False,
+        keeps_samplers: bool = False,
+        seed_shift: int = 0,
     ) -> None:
         """With `only_marked`, only the guarded functions that `function` calls may be compiled.
 
         With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA.
         """
         self.function, self._only_marked = function, only_marked
-        self._keeps_samplers = keeps_samplers
+        self._keeps_samplers, self._seed_shift = keeps_samplers, seed_shift
         self.scan = scan(function.graph)
         if self.scan.size > MOST_OPS:
             raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
@@ -81,6 +92,7 @@ class Trace:
         with self._lock:
             if self._imported is None:
                 graph = self._read()
+                shift_seeds(graph, self._seed_shift)
                 streams = [] if self._keeps_samplers else make_stateless(graph)
                 for place, node in enumerate(graph.walk()):
                     node.id = place
@@ -94,7 +106,8 @@ class Trace:
             version = traced.version
             try:
                 graph = import_graph(traced, self.function.output_count, self.scan)
-            except Exception:
+            except Exception as error:
+                let_through(error)
                 if traced.version == version:
                     raise
             if traced.version == version:
@@ -119,13 +132,19 @@ class Trace:
     @property
     def runs_as_traced(self) -> bool:
         """False if seeded draws must go on in another plan, or if the function itself uses XLA."""
-        return self.scan.seeded_ops.isdisjoint(STATELESS) and not self.scan.largest_compiled
+        seeded = self.scan.seeded_ops
+        is_shifted = bool(seeded and self._seed_shift)
+        return seeded.isdisjoint(STATELESS) and not (is_shifted or self.scan.largest_compiled)
 
     def last_rung(self, device: str) -> FlatCall:
         """The user's own function, wherever that is plain and can be left again."""
         if self.runs_as_traced:
             return self.function.call
         return self.stream_states(device).feeding(self._plain_on_states().call)
+
+    def last_rung_so_far(self) -> FlatCall:
+        """As `last_rung`, on whichever device has drawn this trace's numbers."""
+        return self.last_rung(next(iter(self._states))) if self._states else self.function.call
 
     def plain_step(self, has_run: bool) -> PlainStep:
         """The function that plans are verified against. Only ours can draw their numbers."""

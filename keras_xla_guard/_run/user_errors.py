@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose import errors
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.definition import NAME_PREFIX
 from keras_xla_guard._graph.ir import Graph, Node
 from keras_xla_guard._report import text
@@ -47,7 +48,8 @@ def note_error_of_plan(error: tf.errors.OpError, graph: Callable[[], Graph]) -> 
 def _named_node(error: tf.errors.OpError, graph: Callable[[], Graph]) -> Node | None:
     try:
         nodes = {node.name: node for node in graph().walk()}
-    except Exception:
+    except Exception as fault:
+        let_through(fault)
         return None  # The user's error matters more than its place.
     for name in errors.named_nodes(error.message):
         # Lowering a loop or a branch puts its name in front.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_xla_guard._compat import keras_internals, tf_internals
+from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.origin import LayerRef
 from keras_xla_guard._trace.strategies import note_strategy
 
@@ -37,11 +38,14 @@ def _note_scope(
 ) -> Any:
     # These two come without their scope in their name.
     if graph is not None and op_name and op_type not in ("Const", "Placeholder"):
-        note_strategy(graph)
-        name = op_name.decode() if isinstance(op_name, bytes) else op_name
-        scopes, scope = _scopes.setdefault(graph, {}), name.rpartition("/")[0]
-        if scope not in scopes:
-            scopes[scope] = _layers_on_stack()
+        try:
+            note_strategy(graph)
+            name = op_name.decode() if isinstance(op_name, bytes) else op_name
+            scopes, scope = _scopes.setdefault(graph, {}), name.rpartition("/")[0]
+            if scope not in scopes:
+                scopes[scope] = _layers_on_stack()
+        except Exception as error:
+            let_through(error)  # A fault here costs only the layer's name in the report.
     # Callbacks form a chain, and None would undo the work of one before this.
     return None if outputs is None else list(outputs)
 

@@ -10,6 +10,8 @@ from typing import Any
 from keras_xla_guard._compat import attributes, tf_internals
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+# On a GPU, a Keras 2 optimizer compiles this by itself, so it counts as a single op.
+_KERAS_2_UPDATE = "update_step_xla"
 _FUNCTION_ATTRS = {
     "While": ("cond", "body"),
     "If": ("then_branch", "else_branch"),
@@ -77,7 +79,8 @@ class _Scanner:
             graph, attrs = called
             counts = self._by_function[name] = self.count_ops(graph)
             if attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b:
-                self.largest_compiled = max(self.largest_compiled, counts.total())
+                size = 1 if _KERAS_2_UPDATE in name else counts.total()
+                self.largest_compiled = max(self.largest_compiled, size)
         return self._by_function[name]
 
 

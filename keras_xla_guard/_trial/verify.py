@@ -24,11 +24,13 @@ from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._rewrite.loop_bounds import may_run_on
 from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
+from keras_xla_guard._trial.made_up_inputs import made_up_inputs
 from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
@@ -38,7 +40,7 @@ from keras_xla_guard._trial.outcomes import (
     PlainFails,
     PlainNotFinite,
 )
-from keras_xla_guard._trial.reference import why_only_xla_may_run
+from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
 from keras_xla_guard._trial.rehearsal import rehearse
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
 from keras_xla_guard._trial.trial import NO_MEMORY_TO_COMPARE, run_trial
@@ -105,6 +107,8 @@ class Verdict:
     plain_error: str
     # What the plain results took, which a spot check will take again.
     plain_seconds: float = 0.0
+    # Why plain TensorFlow cannot run a step for which the script has asked for XLA, if it cannot.
+    only_xla_because: str = ""
 
 
 def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
@@ -121,7 +125,7 @@ def verify_and_mend(
 ) -> tuple[Executable, Verdict]:
     """Climbs the ladder until no trial asks for another plan."""
     verdict = verify(executable, snapshot, request)
-    while verdict.decision is Decision.RETRY:
+    while verdict.decision is Decision.RETRY and not verdict.only_xla_because:
         executable = compile_step(executable.prepared, verdict.policy, executable)
         request = dataclasses.replace(
             request, history=verdict.history, occasion=Occasion.NEW_SHAPES
@@ -154,7 +158,7 @@ class _Verification:
         self._approvals: list[tuple[Region, list[tf.Tensor]]] = []
         # Regions that have compiled, and wait for the comparison of the whole step.
         self._compiled: dict[Region, list[tf.Tensor]] | None = None
-        self._plain_error, self._plain_seconds = "", 0.0
+        self._plain_error, self._plain_seconds, self._only_xla_because = "", 0.0, ""
         self._is_plain_step_finite = self._has_flagged = False
         self._is_recheck = request.occasion is not Occasion.NEW_SHAPES
         # XLA goes unverified only where the step may have no other way to run.
@@ -171,6 +175,7 @@ class _Verification:
             tuple(self._approvals),
             self._plain_error,
             self._plain_seconds,
+            self._only_xla_because,
         )
 
     def run(self) -> None:
@@ -180,11 +185,14 @@ class _Verification:
         start, whole = time.perf_counter(), self._run_plain_step()
         self._plain_seconds = time.perf_counter() - start
         self._is_plain_step_finite = whole is not None and whole.is_finite
+        if self._only_xla_because:
+            return
         if self._plain_error:
             self._depth = Depth.NOTE
         self._plain_can_run |= whole is not None
         if whole is None or self._request.occasion is Occasion.HELD_BACK:
             self._rehearse(self._arguments)
+            self._try_plain_behind_gates()
         elif self._executable.layout is Layout.GATED:
             self._try_behind_gates(whole)
         else:
@@ -202,7 +210,26 @@ class _Verification:
         except (tf.errors.OpError, MemoryError) as error:
             # Single regions may still fit, or have all their kernels.
             self._plain_error = "" if why_only_xla_may_run(error) else str(error)
+            self._note_that_plain_fails(why_only_xla_may_run(error))
             return None
+
+    def _note_that_plain_fails(self, reason: str) -> None:
+        if reason and self._request.needs_xla and not self._plain_can_run:
+            self._only_xla_because = reason
+
+    def _try_plain_behind_gates(self) -> None:
+        """A gate runs its first batch plain, and that batch is lost if only XLA can run it."""
+        if not self._request.needs_xla or self._plain_can_run or self._depth is Depth.LOWER:
+            return
+        knowledge = self._prepared.knowledge
+        for region in self._history.keys() - self._examples.keys():
+            inputs = made_up_inputs(region, self._arguments, knowledge, open_size=1)
+            if inputs is None or any(may_run_on(node, knowledge) for node in region.plan.nodes):
+                continue
+            try:
+                Reference.of(region).digests(inputs)
+            except (tf.errors.OpError, MemoryError) as error:
+                self._note_that_plain_fails(why_only_xla_may_run(error))
 
     def _has_verified_code(self, region: Region) -> bool:
         """For some shapes, at least."""
@@ -349,6 +376,7 @@ class _Verification:
             self._update(region, chance_failures=0)
             if outcome.unverified_because:
                 self._findings.append(Finding("not-verified", detail=outcome.unverified_because))
+                self._note_that_plain_fails(outcome.unverified_because)
             self._approve(region, inputs)
         return outcome.outputs if isinstance(outcome, Passed | PlainNotFinite) else None
 

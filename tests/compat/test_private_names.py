@@ -56,7 +56,12 @@ def private_names(tree):
 
 
 def test_no_other_package_uses_a_private_name():
-    files = [each for each in PACKAGE.rglob("*.py") if each.parent.name != "_compat"]
+    # The fault barrier reads Python's own frames, and `_keras` is the adapter for Keras's loops.
+    files = [
+        each
+        for each in PACKAGE.rglob("*.py")
+        if {"_compat", "_keras", "_faults.py"}.isdisjoint(each.parts)
+    ]
     found = {
         (each.name, name) for each in files for name in private_names(ast.parse(each.read_text()))
     }
