@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from keras_xla_guard._entry import functions, models
+from keras_xla_guard._entry import functions, generation, models
 from keras_xla_guard._entry.callback import XlaGuard
 from keras_xla_guard._options import FunctionOptions, listing_options, parse_options
 from keras_xla_guard._report.report import Report
@@ -46,7 +46,7 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
             `reduce_retracing` and `autograph`.
 
     Returns:
-        The model, or a `tf.function`.
+        The model, a function to call in place of `generate`, or a `tf.function`.
     """
     tracing = functions.take_tracing_arguments(options)
     parsed = parse_options(options)
@@ -58,6 +58,12 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
     elif (model := models.generating_model(target)) is not None:
         functions.refuse_tracing_arguments(tracing)
         models.guard_model(model, parsed, [models.GENERATE])
+    elif generation.is_eager_generate(target):
+        functions.refuse_tracing_arguments(tracing)
+        return generation.GuardedGenerate(target, parsed)
+    elif isinstance(target, generation.GuardedGenerate):
+        functions.refuse_tracing_arguments(tracing)
+        functions.guard_function(target.function, parsed, {})
     else:
         functions.check_is_function(target, "guard")
         return functions.guard_function(target, parsed, tracing)
@@ -66,7 +72,7 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
 
 def unguard(target: Target) -> Target:
     """Undo `guard`, and return `target`. A model follows its own `jit_compile` again."""
-    guarded = functions.guard_of(target)
+    guarded = functions.guard_of(generation.function_of(target))
     if guarded is not None:
         guarded.reset(dataclasses.replace(guarded.options, mode="off"))
     elif models.is_model(target):
@@ -82,7 +88,7 @@ def report(target: Any) -> Report:
     """What runs where so far, and why, for a guarded model or function or an `XlaGuard`."""
     if isinstance(target, XlaGuard):
         return Report(target.reports())
-    state = functions.guard_of(target) or models.guard_of(target)
+    state = functions.guard_of(generation.function_of(target)) or models.guard_of(target)
     state = state or models.guard_of(models.generating_model(target))
     if state is None:
         raise ValueError(
