@@ -1,10 +1,6 @@
 import os
 
-from benchmarks.scheduling import avoid_waits_for_tf_data
-
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Before TensorFlow starts its threads. One such wait can add half a minute to a test.
-avoid_waits_for_tf_data()
 
 import keras  # noqa: E402
 import pytest  # noqa: E402

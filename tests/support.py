@@ -161,3 +161,12 @@ def forget_this_process():
     """What earlier models have taught the guard, as if the process were new."""
     for each in (memory._in_process, memory._architectures, memory._accounts, forms._in_process):
         each.clear()
+
+
+def train_until(model, finding, train):
+    """Lets the scheduler take its own decision, however long this machine needs for that."""
+    for _ in range(200):
+        train()
+        if finding in ids(model):
+            return
+    raise AssertionError(report(model))

@@ -1,19 +1,19 @@
-"""Builds functions that run several steps in one call.
+"""Builds functions that run a block of steps in one call.
 
-Each takes the arguments of `size` batches, one after another, and then what the step captures.
+Each takes the block's batches, stacked along a new first axis, and then what the step captures.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, MutableSequence, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.program import assemble_step
-from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.attrs import encode
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.definition import Form, call_node, define
@@ -27,13 +27,22 @@ Tensors = list[tf.Tensor]
 _COUNT_DTYPE = tf.int64
 
 
-class MergedSteps(NamedTuple):
-    """Takes up to `size` batches and the captures, and returns the results of the steps it made.
+class Block(NamedTuple):
+    # Always for as many steps as the function has room for.
+    batches: Tensors
+    steps: int
+    # The place of the loss among the results, if no step may follow one where it is not finite.
+    loss: int | None = None
 
-    It stops before a step that raises or whose flag is down, which has then changed nothing.
+
+class MergedSteps(NamedTuple):
+    """Takes a block and the captures, and appends the flat results of each step that it makes.
+
+    It stops before a step whose flag is down, or for which an op outside XLA raises. That step has
+    changed nothing. Only a plain loop raises a step's error itself.
     """
 
-    run: Callable[[Sequence[Tensors], Tensors], list[Tensors]]
+    run: Callable[[Block, Tensors, MutableSequence[Any]], None]
     size: int
     # The name of what XLA has to compile for it, if anything.
     new_code: str = ""
@@ -47,11 +56,16 @@ def called_step(executable: Executable) -> Function:
 
 def called_plain_step(name: str, graph: Graph) -> Function:
     """The same for the registered function `name`, which computes `graph`."""
+    return Function(define(_calling(name, graph), "step", Form.CALLED))
+
+
+def _calling(name: str, graph: Graph) -> Graph:
+    """A graph that returns the results of that function, and a flag that is always up."""
     step = Graph([arg.copy([], []) for arg in graph.args], [], [])
     builder, dtypes = Builder(step.nodes), [value.dtype for value in graph.results]
     call = call_node(builder, name, [Value(arg) for arg in step.args], dtypes)
     step.results = [*call.outputs, builder.constant(0, FLAG_DTYPE)]
-    return Function(define(step, "step", Form.CALLED))
+    return step
 
 
 def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int) -> MergedSteps:
@@ -60,10 +74,9 @@ def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int
     `step` takes the arguments of `graph`, of which `count` are a batch, and returns its results and
     a flag.
     """
-    batches, captures = _arguments(graph, count, size)
-    outer = Graph([value.node for value in itertools.chain(*batches, captures)], [], [])
+    outer, stacked, captures = _with_arguments(graph, count, size)
     builder, calls = Builder(outer.nodes), list[Node]()
-    for batch in batches:
+    for batch in _unstacked(builder, stacked, size):
         earlier = [calls[-lanes]] if len(calls) >= lanes else []
         calls.append(step.call_node(builder, batch + captures, earlier))
         outer.results += calls[-1].outputs[:-1]
@@ -71,15 +84,23 @@ def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int
     function = Function(define(outer, "steps"), optimized=False, calls=[step])
     width = len(graph.results)
 
-    def run(batches: Sequence[Tensors], captures: Tensors) -> list[Tensors]:
+    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
         try:
-            *outputs, flags = function(_filled(batches, size) + captures)
+            *outputs, flags = function(block.batches + captures)
         except tf.errors.OpError:
-            return []
-        done = [*flags.numpy()[: len(batches)].nonzero()[0], len(batches)][0]
-        return [outputs[place * width : (place + 1) * width] for place in range(done)]
+            return
+        done = [*flags.numpy()[: block.steps].nonzero()[0], block.steps][0]
+        results.extend([outputs[place * width : (place + 1) * width] for place in range(done)])
 
     return MergedSteps(run, size)
+
+
+def has_fixed_results(graph: Graph) -> bool:
+    """A loop collects each step's results in one tensor for all."""
+    return bool(graph.results) and all(
+        value.shape.is_fully_defined() and (value.dtype.is_floating or value.dtype.is_integer)
+        for value in graph.results
+    )
 
 
 def can_loop(executable: Executable) -> bool:
@@ -93,66 +114,105 @@ def can_loop(executable: Executable) -> bool:
     return (
         all(isinstance(node, Node) and written.isdisjoint(node.inputs) for node in before)
         and all(value in region.plan.outputs for value in graph.results)
-        and all(value.shape.is_fully_defined() for value in graph.results)
+        and has_fixed_results(graph)
     )
 
 
 def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
-    """For a step that `can_loop`. XLA runs the loop, and only its last step has its own results."""
+    """For a step that `can_loop`. XLA runs the loop."""
     graph, (region,) = executable.prepared.graph, executable.regions.values()
-    batches, captures = _arguments(graph, count, size)
-    steps = Value(argument(_COUNT_DTYPE, ()))
-    outer = Graph([value.node for value in itertools.chain(*batches, captures, [steps])], [], [])
-    inputs = [_up_to_the_region(executable, outer, batch + captures) for batch in batches]
+    outer, stacked, captures = _with_arguments(graph, count, size)
+    limits = _add_limits(outer)
+    whole = dict(zip(map(Value, graph.args), stacked + captures, strict=True))
+    builder, inputs = Builder(outer.nodes), []
+    if not all(region.inputs[index] in whole for index in region.form.used):
+        batches = _unstacked(builder, stacked, size)
+        inputs = [_up_to_the_region(executable, outer, batch + captures) for batch in batches]
     checks = [node for node in outer.nodes if node.is_stateful]
-    builder, taken = Builder(outer.nodes, device=region.plan.colour.device), [steps]
-    stacked, captured = list[bool](), set(captures)
+    builder, taken, are_stacked = Builder(outer.nodes, device=region.plan.colour.device), [], []
     for index in region.form.used:
         value, each_steps = region.inputs[index], [each[index] for each in inputs]
         # The batches have the same shapes, and so agree in what follows from those.
-        is_shared = each_steps[0] in captured or value in executable.prepared.knowledge
-        taken.append(each_steps[0] if is_shared else builder.value("Pack", each_steps))
-        stacked.append(not is_shared)
+        is_shared = whole.get(value) in captures or value in executable.prepared.knowledge
+        if value in whole:
+            taken.append(whole[value])
+        else:
+            taken.append(each_steps[0] if is_shared else builder.value("Pack", each_steps))
+        are_stacked.append(not is_shared)
     taken += [builder.constant(each) for each in region.form.parameters]
-    stacked += [False] * len(region.form.parameters)
-    loop = Function(region.define_compiled(_looping(region, graph.results, stacked), "loop"))
-    outer.results = loop.call_node(builder, taken, checks).outputs
+    are_stacked += [False] * len(region.form.parameters)
+    step = region.lowered.graph
+    results = [step.results[region.plan.outputs.index(value)] for value in graph.results]
+    step = Graph(step.args, step.nodes, [*results, step.results[-1]])
+    looping = _looping(step, graph.results, are_stacked, size)
+    loop = Function(region.define_compiled(looping, "loop"))
+    outer.results = loop.call_node(builder, taken + limits, checks).outputs
     function = Function(define(outer, "steps"), optimized=False, calls=[loop])
-    with tf.device(executable.prepared.target.host):
-        numbers = [tf.constant(number, _COUNT_DTYPE) for number in range(size + 1)]
-
-    def run(batches: Sequence[Tensors], captures: Tensors) -> list[Tensors]:
-        try:
-            *outputs, done = function([*_filled(batches, size), *captures, numbers[len(batches)]])
-        except tf.errors.ResourceExhaustedError:
-            raise  # XLA may have begun to reuse the variables' memory.
-        except tf.errors.OpError:
-            return []
-        return [outputs] * int(done)
-
+    # After running out of memory, XLA may have begun to reuse the variables'.
+    run = _running(function, graph, size, raises=tf.errors.ResourceExhaustedError)
     return MergedSteps(run, size, loop.name)
 
 
-def _arguments(graph: Graph, count: int, size: int) -> tuple[list[list[Value]], list[Value]]:
-    def like(args: list[Node]) -> list[Value]:
-        return [Value(arg.copy([], [])) for arg in args]
+def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSteps:
+    """For a step that `has_fixed_results`. TensorFlow runs the loop, and calls `name` in it."""
+    are_stacked = [place < count for place in range(len(graph.args))]
+    looping = _looping(_calling(name, graph), graph.results, are_stacked, size)
+    function = Function(define(looping, "steps"), optimized=False)
+    return MergedSteps(_running(function, graph, size, raises=tf.errors.OpError), size)
 
-    return [like(graph.args[:count]) for _ in range(size)], like(graph.args[count:])
+
+def _running(
+    function: Function, graph: Graph, size: int, raises: type[Exception]
+) -> Callable[[Block, Tensors, MutableSequence[Any]], None]:
+    """Calls a function that `_looping` has made. Other errors come before any step has run."""
+    with tf.device("CPU:0"):
+        numbers = [tf.constant(n, _COUNT_DTYPE) for n in range(max(size, len(graph.results)) + 1)]
+
+    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+        watched = numbers[len(graph.results) if block.loss is None else block.loss]
+        try:
+            *outputs, done = function([*block.batches, *captures, numbers[block.steps], watched])
+        except raises:
+            raise
+        except tf.errors.OpError:
+            return
+        each_steps = zip(*map(operator.methodcaller("numpy"), outputs), strict=True)
+        results.extend(itertools.islice(each_steps, int(done)))
+
+    return run
 
 
-def _filled(batches: Sequence[Tensors], size: int) -> Tensors:
-    return [*itertools.chain(*batches), *batches[-1] * (size - len(batches))]
+def _with_arguments(graph: Graph, count: int, size: int) -> tuple[Graph, list[Value], list[Value]]:
+    """A graph that takes a block and the captures, and those two lists of arguments."""
+    stacked = [_stacked_argument(arg, size) for arg in graph.args[:count]]
+    captures = [arg.copy([], []) for arg in graph.args[count:]]
+    return Graph(stacked + captures, [], []), [*map(Value, stacked)], [*map(Value, captures)]
+
+
+def _stacked_argument(arg: Node, size: int) -> Node:
+    return argument(arg.dtypes[0], tf.TensorShape([size]).concatenate(arg.shapes[0]))
+
+
+def _add_limits(graph: Graph) -> list[Value]:
+    """Two more arguments: the number of steps, and the place of the result to watch."""
+    graph.args += [argument(_COUNT_DTYPE, ()), argument(_COUNT_DTYPE, ())]
+    return [Value(arg) for arg in graph.args[-2:]]
+
+
+def _unstacked(builder: Builder, stacked: list[Value], size: int) -> list[list[Value]]:
+    columns = [builder.node("Unpack", value, num=size).outputs for value in stacked]
+    return [list(batch) for batch in zip(*columns, strict=True)]
 
 
 def _up_to_the_region(executable: Executable, outer: Graph, given: list[Value]) -> list[Value]:
     """Adds the ops ahead of the step's region to `outer`, and returns that region's inputs."""
     graph, (region,) = executable.prepared.graph, executable.regions.values()
-    copies = dict(zip(graph.args, (value.node for value in given), strict=True))
+    arguments, copies = dict(zip(map(Value, graph.args), given, strict=True)), dict[Node, Node]()
 
     def value_of(value: Value) -> Value:
-        if value.node not in copies:
+        if value not in arguments and value.node not in copies:
             copies[value.node] = Builder(outer.nodes).add(value.node.copy([], []))
-        return Value(copies[value.node], value.port)
+        return arguments.get(value) or Value(copies[value.node], value.port)
 
     for node in executable.plan.schedules[graph]:
         if not isinstance(node, RegionPlan):
@@ -161,14 +221,17 @@ def _up_to_the_region(executable: Executable, outer: Graph, given: list[Value]) 
     return [value_of(value) for value in region.inputs]
 
 
-def _looping(region: Region, results: list[Value], stacked: list[bool]) -> Graph:
-    """Takes the number of steps and the region's inputs. Returns `results` and the steps done."""
-    step = region.lowered.graph
-    graph = Graph([argument(_COUNT_DTYPE, ())], [], [])
-    for arg, is_stacked in zip(step.args, stacked, strict=True):
-        graph.args.append(argument(arg.dtypes[0], None if is_stacked else arg.shapes[0]))
+def _looping(step: Graph, results: Sequence[Value], are_stacked: list[bool], size: int) -> Graph:
+    """`step` returns values like `results`, and a flag.
+
+    The graph takes the arguments of `step` and then the limits. It returns the results of all
+    steps, stacked, and how many it has made.
+    """
+    pairs = zip(step.args, are_stacked, strict=True)
+    graph = Graph([_stacked_argument(a, size) if s else a.copy([], []) for a, s in pairs], [], [])
+    _add_limits(graph)
     builder = Builder(graph.nodes)
-    zeros = [builder.constant(tf.zeros(each.shape, each.dtype).numpy()) for each in results]
+    zeros = [builder.constant(tf.zeros([size, *r.shape], r.dtype).numpy()) for r in results]
     start = [builder.constant(0, _COUNT_DTYPE), builder.constant(True), *zeros]
     inputs = start + [Value(arg) for arg in graph.args]
 
@@ -176,24 +239,32 @@ def _looping(region: Region, results: list[Value], stacked: list[bool]) -> Graph
         body = Graph([argument(value.dtype, value.shape) for value in inputs], [], [])
         return body, Builder(body.nodes), [Value(arg) for arg in body.args]
 
-    condition, inside, (done, has_passed, *others) = body_with_arguments()
-    is_short = inside.value("Less", done, others[len(results)])
-    condition.results = [inside.value("LogicalAnd", has_passed, is_short)]
+    condition, inside, (done, goes_on, *_, steps, _) = body_with_arguments()
+    condition.results = [inside.value("LogicalAnd", goes_on, inside.value("Less", done, steps))]
 
     body, inside, (done, _, *others) = body_with_arguments()
-    earlier, invariants = others[: len(results)], others[len(results) :]
+    so_far, invariants, axis = others[: len(results)], others[len(results) :], inside.constant(0)
     taken = [
-        inside.value("GatherV2", value, done, inside.constant(0)) if is_stacked else value
-        for value, is_stacked in zip(invariants[1:], stacked, strict=True)
+        inside.value("GatherV2", value, done, axis) if is_stacked else value
+        for value, is_stacked in zip(invariants[:-2], are_stacked, strict=True)
     ]
     *outputs, flag = inside.inline(step, taken)
     has_passed = inside.value("Equal", flag, inside.constant(0, FLAG_DTYPE))
-    done = inside.value("AddV2", done, inside.value("Cast", has_passed, DstT=_COUNT_DTYPE))
-    latest = [
-        inside.value("SelectV2", has_passed, outputs[region.plan.outputs.index(value)], old)
-        for value, old in zip(results, earlier, strict=True)
+    place = inside.value("Reshape", done, inside.constant([1, 1]))
+    collected = [
+        inside.value("TensorScatterUpdate", old, place, inside.value("ExpandDims", new, axis))
+        for old, new in zip(so_far, outputs, strict=True)
     ]
-    body.results = [done, has_passed, *latest, *invariants]
+    are_finite = [
+        inside.value("IsFinite", new)
+        if like.dtype.is_floating and like.shape.rank == 0
+        else inside.constant(True)
+        for new, like in zip(outputs, results, strict=True)
+    ]
+    choices = inside.value("Pack", [*are_finite, inside.constant(True)])
+    goes_on = inside.value("GatherV2", choices, invariants[-1], axis)
+    done = inside.value("AddV2", done, inside.value("Cast", has_passed, DstT=_COUNT_DTYPE))
+    body.results = [done, inside.value("LogicalAnd", has_passed, goes_on), *collected, *invariants]
 
     dtypes, shapes = [each.dtype for each in inputs], [each.shape for each in inputs]
     attrs = {"parallel_iterations": encode("int", 1)}

@@ -37,6 +37,10 @@ class Outlook:
     # How many more steps it will make at least, and whether just that many.
     steps_left: float = 0.0
     is_exact: bool = False
+    # How many it will make unless a callback stops it.
+    steps_planned: float = 0.0
+    # What keeps its steps from being merged, as a sentence.
+    why_single: str = ""
 
 
 @dataclasses.dataclass

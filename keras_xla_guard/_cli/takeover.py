@@ -48,8 +48,12 @@ class Takeover:
                 self._seen[id(model)], self.has_seen_one = model, True
                 if models.guard_of(model) is None:
                     api.guard(model, **self._options)
+                    if getattr(type(model), method.__name__) is guarded:
+                        # The model may now have a method of its own, which brings the guard's loop.
+                        return getattr(model, method.__name__)(*args, **kwargs)
             return method(model, *args, **kwargs)
 
+        guarded.only_guards = True  # type: ignore[attr-defined]
         return guarded
 
     def _patch_tensorflow(self, tf: Any) -> None:

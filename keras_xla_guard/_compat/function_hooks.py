@@ -327,3 +327,7 @@ def _handle_data(function_type: Any) -> list[tuple[int, Any]]:
 
 def traced_graphs(function: Any) -> list[Any]:
     return [concrete.graph for concrete in function._function_cache.values()]
+
+
+def name_of(concrete: Any) -> str:
+    return tf.compat.as_str(concrete._inference_function.name)

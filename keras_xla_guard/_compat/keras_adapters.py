@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -31,10 +30,6 @@ class Keras3:
     def steps_per_execution(self, model: Any) -> int:
         return getattr(model, "steps_per_execution", 1) or 1
 
-    def batches(self, local_variables: Mapping[str, Any]) -> int | None:
-        """In one epoch of the `fit`, `evaluate` or `predict` that has those variables."""
-        return getattr(local_variables.get("epoch_iterator"), "num_batches", None)
-
     def spec_of(self, symbolic: Any) -> tf.TypeSpec:
         if getattr(symbolic, "ragged", False):
             return tf.RaggedTensorSpec(symbolic.shape, symbolic.dtype)
@@ -57,9 +52,6 @@ class Keras2(Keras3):
     def steps_per_execution(self, model: Any) -> int:
         steps = model._steps_per_execution
         return 1 if steps is None else int(steps.numpy())
-
-    def batches(self, local_variables: Mapping[str, Any]) -> int | None:
-        return getattr(local_variables.get("data_handler"), "inferred_steps", None)
 
     def spec_of(self, symbolic: Any) -> tf.TypeSpec:
         spec = symbolic.type_spec

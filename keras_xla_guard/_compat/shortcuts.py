@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from keras_xla_guard._compat.function_hooks import name_of
 
 _PACKAGE = "tensorflow.python.eager.polymorphic_function"
 _MOST_REMEMBERED = 1024
@@ -28,21 +28,18 @@ class Shortcut(NamedTuple):
     captured: list[tf.Tensor]
     # That of TensorFlow's function.
     name: str
+    # The key of each flat output, if the function returns a dict of tensors.
+    names: list[str] | None
 
     def arguments(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return [tensors[place] for place in self.places]
 
-    def call(self, tensors: list[tf.Tensor]) -> Any:
-        return self.concrete._call_flat(self.arguments(tensors), self.captured)
+    def bind(self, tensors: list[tf.Tensor]) -> Callable[[], Any]:
+        return functools.partial(self.concrete._call_flat, self.arguments(tensors), self.captured)
 
-    def pack(self, outputs: list[tf.Tensor]) -> Any:
-        """Nests the flat outputs of a call as the function returns them."""
-        return self.concrete.function_type.pack_output(outputs)
-
-
-class _Answer(threading.local):
-    # The only argument of this thread's next call, and the result for it.
-    known: tuple[list[Any], Any] | None = None
+    def place_of(self, name: str) -> int | None:
+        """Where that entry of the logs is among the flat outputs."""
+        return self.names.index(name) if self.names and name in self.names else None
 
 
 class _Irregular(Exception):
@@ -63,9 +60,8 @@ class Shortcuts:
         # The kinds of call that have come before, and so have their trace.
         self.seen: set[Hashable] = set()
         self._known: dict[Hashable, Shortcut | None] = {}
-        # By the kinds that callers of `named` have named.
+        # The same shortcuts, under the cheaper keys that callers of `named` have given.
         self._named: dict[Hashable, Shortcut] = {}
-        self._answer = _Answer()
 
     def forget(self) -> None:
         """A new trace may fit an old kind of call more closely."""
@@ -95,10 +91,6 @@ class Shortcuts:
             self._count_call(self._function._key_for_call_stats)
         return shortcut
 
-    def answer_next_call(self, items: list[Any], result: Any) -> None:
-        """This thread's next call returns `result`, if it is passed a list of those objects."""
-        self._answer.known = items, result
-
     def _key(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> Hashable:
         try:
             return _kind((args, kwargs), tensors), self._context.make_function_context()
@@ -107,10 +99,6 @@ class Shortcuts:
 
     def bind(self, args: Any, kwargs: Any) -> Callable[[], Any]:
         """The call with these arguments. If it raises, the caller clears `seen`."""
-        if self._answer.known is not None:
-            (items, result), self._answer.known = self._answer.known, None
-            if args and type(args[0]) is list and [*map(id, args[0])] == [*map(id, items)]:
-                return itertools.repeat(result).__next__
         tensors: list[tf.Tensor] = []
         key = self._key(args, kwargs, tensors)
         shortcut = self._known.get(key)
@@ -118,8 +106,7 @@ class Shortcuts:
         if key in self.seen and key not in self._known and _are_distinct(tensors):
             shortcut = self._known[key] = self._find(args, kwargs, tensors)
         if shortcut is not None:
-            call = shortcut.concrete._call_flat
-            return functools.partial(call, shortcut.arguments(tensors), shortcut.captured)
+            return shortcut.bind(tensors)
         if len(self.seen) >= _MOST_REMEMBERED:
             self.seen.clear()
             self.forget()
@@ -151,8 +138,17 @@ class Shortcuts:
         if not all(id(each) in places for each in inputs):
             return None
         taken = [places[id(each)] for each in inputs]
-        name = tf.compat.as_str(concrete._inference_function.name)
-        return Shortcut(concrete, taken, concrete.captured_inputs, name)
+        name = name_of(concrete)
+        return Shortcut(concrete, taken, concrete.captured_inputs, name, _keys_of_outputs(concrete))
+
+
+def _keys_of_outputs(concrete: Any) -> list[str] | None:
+    outputs = concrete.structured_outputs
+    is_flat = type(outputs) is dict and all(
+        type(key) is str and isinstance(value, tf.TensorSpec | tf.Tensor)
+        for key, value in outputs.items()
+    )
+    return sorted(outputs) if is_flat else None
 
 
 def _are_distinct(tensors: list[tf.Tensor]) -> bool:

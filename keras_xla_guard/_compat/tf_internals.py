@@ -187,6 +187,38 @@ def run_op_on_host(op_type: str, inputs: list[tf.Tensor], attrs: tuple[Any, ...]
     return pywrap_tfe.TFE_Py_Execute(handle, "/device:CPU:0", op_type, inputs, attrs, 1)[0]
 
 
+def on_host(array: np.ndarray) -> tf.Tensor:
+    """As `tf.constant` on the CPU, in a tenth of the time."""
+    return tf.__internal__.EagerTensor(array, "/device:CPU:0")
+
+
+def stack_on_host(tensors: list[tf.Tensor]) -> tf.Tensor:
+    attrs = ("N", len(tensors), "T", tensors[0]._datatype_enum(), "axis", 0)
+    return run_op_on_host("Pack", tensors, attrs)
+
+
+def spec_or_none(spec: Any) -> Any:
+    """For an input signature, where a None has a spec of its own."""
+    return tf.type_spec_from_value(None) if spec is None else spec
+
+
+def global_seed() -> int | None:
+    return context.global_seed()
+
+
+def seeds_of_first_op(seed: int) -> tuple[int, int]:
+    """Those of the first random op without a seed, in a new graph under the global `seed`."""
+    graph = FuncGraph("seeds")
+    graph.seed = seed
+    with graph.as_default():
+        return tf.compat.v1.get_seed(None)
+
+
+def is_synchronous() -> bool:
+    """Asynchronous execution would report the end of the data too late."""
+    return not context.context().is_async()
+
+
 def resource_identity(handle: tf.Tensor) -> str:
     """The same for any two handles of one variable."""
     return handle._summarize_value()

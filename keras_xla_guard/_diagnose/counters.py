@@ -13,9 +13,13 @@ from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value, ancestors, d
 
 
 def free_running_counters(graph: Graph) -> list[Node]:
+    """Those of a graph that fetches its batch itself."""
+    fetches = any(node.op == "IteratorGetNext" for node in graph.nodes)
+    return counters_without_a_batch(graph) if fetches else []
+
+
+def counters_without_a_batch(graph: Graph) -> list[Node]:
     """Their writes, and the ops that those need."""
-    if not any(node.op == "IteratorGetNext" for node in graph.nodes):
-        return []
     waiting = {arg for arg in graph.args if arg.dtypes != [tf.resource]}
     writes = []
     for node in graph.nodes:

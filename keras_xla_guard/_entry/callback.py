@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_xla_guard._compat.keras_adapters import Callback
 from keras_xla_guard._entry import models
+from keras_xla_guard._faults import contain
 from keras_xla_guard._options import GuardOptions, listing_options, parse_options
 from keras_xla_guard._report.functions import FunctionReport
 
@@ -41,4 +42,7 @@ class XlaGuard(Callback):
         super().set_model(model)
         # Keras calls this before it makes its step function.
         if model is not None:
-            self._state = models.guard_model(model, self._options)
+            try:
+                self._state = models.guard_model(model, self._options)
+            except Exception as error:
+                contain(error, models.ModelGuard(self._options).general.note)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._faults import contain
+from keras_xla_guard._faults import RefusedModel, contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import StepKind
@@ -24,6 +24,7 @@ from keras_xla_guard._run.step import Step, Unguarded
 from keras_xla_guard._trace import layers, markers, strategies
 from keras_xla_guard._trace.scan import scan
 
+Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 _NO_SCOPE = contextlib.nullcontext()
 _GUARD, _SHORTCUTS = "_xla_guard", "_xla_guard_shortcuts"
 
@@ -105,8 +106,17 @@ def _calling(function: Any) -> Callable[..., Any]:
     return restored_function
 
 
-def attach(function: Any, guard: GuardedFunction) -> None:
-    """Hook this one `tf.function` object, and the copies that TensorFlow makes of it."""
+def attach(function: Any, guard: GuardedFunction, scope: Scope = contextlib.nullcontext) -> Any:
+    """Hook this one `tf.function` object, and the copies that TensorFlow makes of it.
+
+    Its traces are made inside `scope()`. Returns its shortcuts, or None if it cannot be hooked.
+    """
+    if guard_of(function) is None or shortcuts_of(function) is None:
+        _hook(function, guard, scope)
+    return shortcuts_of(function)
+
+
+def _hook(function: Any, guard: GuardedFunction, scope: Scope) -> None:
     setattr(function, _GUARD, guard)
     if tf_internals.MISSING:
         guard.note(Finding("not-applicable", detail=unsupported_situation()))
@@ -115,7 +125,9 @@ def attach(function: Any, guard: GuardedFunction) -> None:
     hook = functools.partial(function_hooks.Hook, note=guard.note)
     try:
         function_hooks.check_hookable(function)
-        function_hooks.around_tracing(function, functools.partial(_tracing, guard), guard.note)
+        function_hooks.around_tracing(
+            function, functools.partial(_tracing, guard, scope), guard.note
+        )
         shortcuts = Shortcuts(function)
         function_hooks.around_calls(function, functools.partial(_watching, guard, shortcuts))
         function_hooks.on_each_trace(function, hook(lambda _: shortcuts.forget()))
@@ -145,14 +157,15 @@ def _redirect(guard: GuardedFunction, only_marked: bool, concrete: Any) -> None:
 
 
 @contextlib.contextmanager
-def _tracing(guard: GuardedFunction) -> Iterator[None]:
+def _tracing(guard: GuardedFunction, scope: Scope) -> Iterator[None]:
     if guard.options.is_off:
-        yield
+        with scope():
+            yield
         return
     try:
-        with layers.noting_layers():
+        with scope(), layers.noting_layers():
             yield
-    except StopIteration:
+    except (StopIteration, RefusedModel):
         raise
     except Exception as error:
         # Inside the user's own `jit_compile=True`, XLA may well be the cause.

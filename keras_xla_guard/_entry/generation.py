@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._compat import hugging_face, tf_internals
 from keras_xla_guard._entry import functions
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -42,7 +43,6 @@ TRACED_OPTIONS = frozenset(
     top_p""".split()
 )
 _INPUTS = ("inputs", "input_ids", "attention_mask")
-_METADATA = ("_commit_hash", "_from_model_config", "_original_object_hash", "transformers_version")
 _OLDEST_TRANSFORMERS = (4, 38)
 _MIXIN = "TFGenerationMixin"
 
@@ -205,13 +205,19 @@ def _resolve_options(model: Any, config: Any, given: dict[str, Any]) -> dict[str
     """The value of each option: that of the call, or else of `config`, or else of the model."""
     config_type = importlib.import_module("transformers").GenerationConfig
     own = model.generation_config
-    if config is None and _follows_model_config(own) and own != own.from_model_config(model.config):
+    if (
+        config is None
+        and hugging_face.follows_model_config(own)
+        and own != own.from_model_config(model.config)
+    ):
         # The eager call brings `generation_config` up to date.
         raise _NeedsEagerCall("`model.config` had changed. Later calls can be compiled.")
     config = own if config is None else config
     if type(config) is not config_type:
         raise _NeedsEagerCall(f"`generation_config` is a {type(config).__name__}.")
-    options = {name: value for name, value in vars(config).items() if name not in _METADATA}
+    options = {
+        name: value for name, value in vars(config).items() if name not in hugging_face.METADATA
+    }
     options.update(given)
     defaults = vars(config_type())
     for name, value in options.items():
@@ -228,11 +234,6 @@ def _resolve_options(model: Any, config: Any, given: dict[str, Any]) -> dict[str
         ):
             raise _NeedsEagerCall(f"`{name}` is not known to give the same when traced.")
     return options
-
-
-def _follows_model_config(config: Any) -> bool:
-    """transformers reads the options in `model.config` until the user edits this object."""
-    return config._from_model_config and config._original_object_hash == hash(config)
 
 
 def _is_literal(value: Any) -> bool:
@@ -271,8 +272,7 @@ def _input_tensors(
 def _check_sampling(options: dict[str, Any], seed: Any) -> None:
     if options["num_beams"] != 1:
         raise _NeedsEagerCall("Beam search with `do_sample` draws other numbers when traced.")
-    # A new graph starts with the script's global seed, which has no public getter.
-    if seed is None and tf.__internal__.FuncGraph("seed").seed is not None:
+    if seed is None and tf_internals.global_seed() is not None:
         raise _NeedsEagerCall(
             "The script has set a random seed, from which `do_sample` draws other numbers when "
             "traced. A call with `seed=[a, b]` can be compiled."

@@ -9,11 +9,16 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals
+from keras_xla_guard._compat import keras_adapters, keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry import batch_hooks, feeding, functions, jobs
+from keras_xla_guard._entry import functions
+from keras_xla_guard._faults import let_through
+from keras_xla_guard._keras import methods
+from keras_xla_guard._keras.driver import RunningJob, StepDriver
+from keras_xla_guard._keras.generations import generation_of
+from keras_xla_guard._keras.jobs import MODES
 from keras_xla_guard._options import Options
-from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._run.guarded_function import GuardedFunction
 from keras_xla_guard._run.step import Step, Unguarded
@@ -23,6 +28,9 @@ STEPS = ("train", "test", "predict")
 GENERATE = "generate"
 _EVERY_STEP = (*STEPS, GENERATE)
 
+# For a model's next traces: how many earlier ones have drawn from the same seeded streams.
+_seed_shifts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+
 
 class ModelGuard:
     def __init__(self, options: Options) -> None:
@@ -30,11 +38,12 @@ class ModelGuard:
         # Holds what concerns the whole model, so that it is said once.
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
-        # For each step, how many earlier traces have drawn from its seeded streams.
-        self.seed_shifts: dict[str, int] = {}
         self.defects: set[Finding] = set()
         # May refuse the model, once its training step is traced and so its layers are built.
         self.check_before_training: Callable[[Any], None] | None = None
+
+    def applies_to(self, model: Any) -> bool:
+        return not (self.options.is_off or unsupported_situation(model))
 
     def end_job(self) -> None:
         for guard in list(self.steps.values()):
@@ -49,7 +58,7 @@ def step_of(model: Any, name: str) -> Step:
     layer_names = keras_internals.layer_names(model)
     unguarded = Unguarded.SWITCHED_OFF if keras_internals.asked_for_xla(model) else Unguarded.PLAIN
     unguarded = Unguarded.XLA if model.jit_compile else unguarded
-    return Step(StepKind(name), name, unguarded, layer_names, jobs.outlook)
+    return Step(StepKind(name), name, unguarded, layer_names)
 
 
 class _Maker:
@@ -57,46 +66,68 @@ class _Maker:
 
     def __init__(self, model: Any, step: str, state: ModelGuard) -> None:
         self._model, self._step, self.state = weakref.ref(model), step, state
+        self._running = RunningJob()
 
     def __call__(self, force: bool = False) -> Any:
-        model, state = self._model(), self.state
-        make = getattr(type(model), f"make_{self._step}_function")
-        arguments = [True] if force else []
-        reason = unsupported_situation(model)
-        if reason:
+        model, name = self._model(), f"{self._step}_function"
+        make = functools.partial(getattr(type(model), f"make_{name}"), model, *[True][:force])
+        before = getattr(model, name, None)
+        try:
+            result = self._make(model, make)
+            if self.state.applies_to(model) and self._step in STEPS:
+                self._start_job(methods.call_that_asks(model, self._step, depth=1))
+            return result
+        except Exception as error:
+            let_through(error)
+            setattr(model, name, before)
+            result = make()
+            self.state.general.note(fault_finding(error))
+            return result
+
+    def _make(self, model: Any, make: Callable[[], Any]) -> Any:
+        state, name = self.state, f"{self._step}_function"
+        if reason := unsupported_situation(model):
             if not state.options.is_off:
                 state.general.note(Finding("not-applicable", detail=reason))
-            return make(model, *arguments)
-        jobs.at_end_of_job(model, state.end_job)
+            return make()
         with keras_internals.making_functions:
-            before = getattr(model, f"{self._step}_function", None)
+            before = getattr(model, name, None)
             with keras_internals.jit_compile_off(model):
-                result = make(model, *arguments)
-            function = getattr(model, f"{self._step}_function", None)
-            if function is not before:
-                shift = state.seed_shifts.pop(self._step, 0)
-                self._attach(
-                    function, dataclasses.replace(step_of(model, self._step), seed_shift=shift)
-                )
-                fed = feeding.fed_directly(function, model, state.steps[self._step])
-                if fed is not function:
-                    setattr(model, f"{self._step}_function", fed)
-        if (loop := keras_internals.calling_loop()) is not None and not state.options.is_off:
-            function = getattr(model, f"{self._step}_function", None)
-            feeding.serve(loop, function, batch_hooks.skip_unused(loop))
-        return result
+                result = make()
+            if (function := getattr(model, name, None)) is before:
+                return result
+            guarded = self._guard(model, function)
+            setattr(model, name, guarded)
+            return guarded if result is function else result
 
-    def _attach(self, function: Any, step: Step) -> None:
-        guard = GuardedFunction(step, self.state.options, self.state.defects)
-        self.state.steps[self._step] = guard
+    def _guard(self, model: Any, function: Any) -> Any:
+        """Returns what stands in for Keras's new step function."""
+        state, running = self.state, self._running
+        step = dataclasses.replace(
+            step_of(model, self._step),
+            outlook=running.outlook,
+            start_new_line=running.start_new_line,
+            seed_shift=_seed_shifts.get(model, {}).pop(self._step, 0),
+        )
+        guard = state.steps[self._step] = GuardedFunction(step, state.options, state.defects)
+        attach = functools.partial(functions.attach, guard=guard, scope=self._tracing)
         found = keras_internals.tf_functions_in(function)
         for each in found:
-            if functions.guard_of(each) is None:
-                functions.attach(each, guard)
-                function_hooks.around_tracing(each, self._tracing, guard.note)
+            attach(each)
         if not found:
             detail = "Keras made no tf.function for this step."
-            self.state.general.note(Finding("not-applicable", detail=detail))
+            state.general.note(Finding("not-applicable", detail=detail))
+        if self._step not in STEPS or not found or not all(map(functions.shortcuts_of, found)):
+            return function
+        return StepDriver(function, self._step, generation_of(model), guard, running, attach)
+
+    def _start_job(self, call: methods.Call | None) -> None:
+        if call is not None:
+            job = methods.start_job(call, self.state.general.note)
+            job.at_end = self.state.end_job
+            self._running.set(job)
+            if isinstance(driver := getattr(call.model, f"{self._step}_function"), StepDriver):
+                driver.running.set(job)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -141,6 +172,10 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
             # Past Keras's own `__setattr__`, which would track the value.
             object.__setattr__(model, f"make_{step}_function", _Maker(model, step, state))
             _take_over(model, step, state)
+    for name, step in MODES.items():
+        if step in steps and name not in vars(model) and hasattr(type(model), name):
+            method = methods.guarded_method(model, name, state.applies_to, state.general.note)
+            object.__setattr__(model, name, method)
     if state.options != options:
         state.options = state.general.options = options
         for guard in state.steps.values():
@@ -152,8 +187,7 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
 
 def _take_over(model: Any, step: str, state: ModelGuard) -> None:
     """Has Keras make the step's function anew, unless that would restart its random streams."""
-    function = getattr(model, f"{step}_function", None)
-    found = keras_internals.tf_functions_in(feeding.keras_function(function))
+    found = _tf_functions_of(getattr(model, f"{step}_function", None))
     earlier = next(filter(None, map(functions.guard_of, found)), None)
     if earlier is not None and any(map(functions.shortcuts_of, found)):
         state.steps[step] = earlier
@@ -164,8 +198,14 @@ def _take_over(model: Any, step: str, state: ModelGuard) -> None:
             state.steps[step] = GuardedFunction(step_of(model, step), state.options)
             functions.keep_streams(found[0], state.steps[step])
             return
-        state.seed_shifts[step] = 1
+        _seed_shifts.setdefault(model, {})[step] = 1
     setattr(model, f"{step}_function", None)
+
+
+def _tf_functions_of(function: Any) -> list[Any]:
+    if not isinstance(function, StepDriver):
+        return keras_internals.tf_functions_in(function)
+    return [*keras_internals.tf_functions_in(function.keras_function), *function.tf_functions]
 
 
 def _generates_in_python(model: Any) -> bool:
@@ -177,13 +217,15 @@ def _generates_in_python(model: Any) -> bool:
 def unguard_model(model: Any, steps: Collection[str] = _EVERY_STEP) -> None:
     for step in set(steps).intersection(_makers(model)):
         guard = vars(model).pop(f"make_{step}_function").state.steps.get(step)
-        function = feeding.keras_function(getattr(model, f"{step}_function", None))
-        is_seeded = any(
-            map(functions.has_seeded_streams, keras_internals.tf_functions_in(function))
-        )
+        found = _tf_functions_of(getattr(model, f"{step}_function", None))
+        is_seeded = guard is not None and any(map(functions.has_seeded_streams, found))
         # A new trace would draw the same numbers again, so this one runs plain until `compile`.
-        if guard is not None and is_seeded and not model.jit_compile:
+        if is_seeded and not model.jit_compile:
             guard.reset(dataclasses.replace(guard.options, mode="off"))
-        else:
-            function = None
-        setattr(model, f"{step}_function", function)
+            continue
+        if is_seeded:
+            _seed_shifts.setdefault(model, {})[step] = guard.step.seed_shift + 1
+        setattr(model, f"{step}_function", None)
+    for name, step in MODES.items():
+        if step in steps and getattr(vars(model).get(name), "is_guards", False):
+            del vars(model)[name]

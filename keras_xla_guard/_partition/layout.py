@@ -11,6 +11,13 @@ from keras_xla_guard._graph.ir import Node, data_ancestors, written_handles
 from keras_xla_guard._partition.plan import Plan, RegionPlan
 from keras_xla_guard._rewrite.prepare import Prepared
 
+# XLA cannot run these, but they treat each element apart, so their input settles their shape.
+_ELEMENTWISE = frozenset(
+    """AsString Bucketize LookupTableFindV2 RegexFullMatch StaticRegexFullMatch StaticRegexReplace
+    StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
+    StringToHashBucketStrong StringToNumber StringUpper""".split()
+)
+
 
 class Layout(enum.Enum):
     # Nothing changes before the last region, and that one writes only if every check has passed.
@@ -40,7 +47,8 @@ def _follows_from_arguments(prepared: Prepared, plan: Plan) -> bool:
 
 def _keeps_shapes_known(node: Node, prepared: Prepared) -> bool:
     """Whether a rehearsal can run it, and finds the shapes that every such step will have."""
-    is_sized = node not in prepared.obstacles or all(s.is_fully_defined() for s in node.shapes)
+    is_sized = node not in prepared.obstacles or node.op in _ELEMENTWISE
+    is_sized = is_sized or all(shape.is_fully_defined() for shape in node.shapes)
     is_sized = is_sized and all(
         v in prepared.knowledge for v in constant_inputs(node, prepared.knowledge)
     )

@@ -260,10 +260,11 @@ KINDS = {
     ),
     "not-verified": Kind(
         "note",
-        "A region was not verified",
-        "A region could not be compared with the plain graph.",
-        "Ran the region in XLA without the comparison.",
-        "If memory is the cause, one step with a smaller batch verifies the region.",
+        "A step was not verified",
+        "The step could not be compared with the plain graph, which cannot run it.",
+        "Ran it in XLA without the comparison.",
+        "To have it checked, run it once in a form that plain TensorFlow can run too: with a "
+        "smaller batch if memory is short, or else without that op.",
         is_warning=True,
     ),
     "out-of-memory": Kind(
@@ -389,6 +390,13 @@ KINDS = {
         "The step is so short that calling it takes much of its time.",
         "Runs several at once while no callback looks at single batches.",
         _NOTHING,
+    ),
+    "steps-single": Kind(
+        "note",
+        "Steps run one by one",
+        "Several short steps could run in one call, if nothing had to come between them.",
+        "Runs each step in a call of its own.",
+        "Nothing, if the job needs what is named. Epoch hooks and Keras's own callbacks are free.",
     ),
     "plan-chosen": Kind(
         "note",

@@ -19,7 +19,7 @@ import tensorflow as tf
 from keras_xla_guard._diagnose.hazards import LARGEST_REWRITTEN_WINDOW
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.evaluate import static_value
-from keras_xla_guard._graph.ir import LOOPS, VARIABLE_READS, Graph, Node, Value
+from keras_xla_guard._graph.ir import LOOPS, VARIABLE_READS, Graph, Node, Value, written_handles
 
 _COMPARISONS = frozenset("Equal Greater GreaterEqual Less LessEqual NotEqual".split())
 _TO_WHOLE_NUMBERS = frozenset("Ceil Floor FloorDiv Rint Round Sign TruncateDiv".split())
@@ -136,7 +136,8 @@ def _note(node: Node, is_jump: bool, sources: _Sources, found: Thresholds) -> li
         _MOVES.match(node.op) or node.op in _JUMPS or not any(map(_holds_floats, node.inputs))
     ):
         is_sum = bool(_SUMS.match(node.op))
-        is_movable = sources[Value(node)] <= _Source.DATA and node not in sources.in_loops
+        is_fixed = sources[Value(node)] <= _Source.DATA or sources.is_of_settings(node)
+        is_movable = is_fixed and node not in sources.in_loops
         if is_sum and _has_a_fixed_order(node, sources):
             found.exact.add(node)
         elif is_jump and is_movable:
@@ -179,14 +180,27 @@ class _Sources:
         self.passed_from: dict[Value, list[Value]] = {}
         # An op that leaves XLA takes its loop along, which costs more than a rounding is worth.
         self.in_loops: set[Node] = set()
+        # What follows from constants, and from variables that the step only reads.
+        self._settings: set[Node] = set()
         self._visit(root)
+
+    def is_of_settings(self, node: Node) -> bool:
+        """As the root of a stored variance is, or a fused normalization of data by stored ones."""
+        is_inference = node.op.startswith("FusedBatchNorm") and not node.attrs["is_training"].b
+        if is_inference and self[node.inputs[0]] <= _Source.DATA:
+            return all(value.node in self._settings for value in node.inputs[1:])
+        return node in self._settings
 
     def __getitem__(self, value: Value) -> _Source:
         return self._sources.get(value, _Source.DATA)
 
     def _visit(self, graph: Graph) -> None:
         written: dict[Value, list[Value]] = {}
+        changing = written_handles(graph.nodes)
         for node in graph.nodes:
+            is_read = node.op == "ReadVariableOp" and node.inputs[0] not in changing
+            if is_read or (not node.is_stateful and self._settings.issuperset(node.producers)):
+                self._settings.add(node)
             if node.bodies:
                 self._enter(node)
             elif op_types.writes_a_variable(node.op):
@@ -251,7 +265,8 @@ class _Sources:
         if _SUMS.match(op):
             return worst
         if worst > _Source.DATA:
-            return _Source.INEXACT
+            is_fixed = self.is_of_settings(node) and not _PRODUCTS.search(op)
+            return worst if is_fixed else _Source.INEXACT
         return _Source.PRODUCT_OF_DATA if _PRODUCTS.search(op) else _Source.DATA
 
     def _source_of_moved(self, node: Node, worst: _Source) -> _Source:

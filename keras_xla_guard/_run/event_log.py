@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
-from keras_xla_guard._compat import keras_internals, tf_internals
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._report import log, text
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
@@ -19,12 +19,16 @@ _LOCAL = frozenset(
 
 # Nearly every model has these, and they need no attention. The report keeps them.
 _ROUTINE = frozenset({"random-rewritten", "loop-bounded", "products-merged", "updated-in-place"})
+_ABOUT_THE_LOOP = ("steps-merged", "steps-single")
 
 
 class EventLog:
-    def __init__(self, function: FunctionReport, verbose: int) -> None:
+    def __init__(
+        self, function: FunctionReport, verbose: int, start_new_line: Callable[[], bool] = bool
+    ) -> None:
         """`function` need only have the name."""
         self._function, self._verbose = function, verbose
+        self._start_new_line = start_new_line
         self._lock = threading.RLock()
         self._told: set[Hashable] = set()
         self._has_announced = self._has_summed_up = False
@@ -36,7 +40,7 @@ class EventLog:
                 again = " after all, as it goes on being called" * ("too-short" in self._told)
                 step = text.step_name(self._function)
                 work = f"reusing the code of {step}" if is_reused else f"compiling {step} with XLA"
-                _emit(f"{text.PREFIX}{work}{again}...")
+                self._emit(f"{text.PREFIX}{work}{again}...")
 
     def update(self, report: FunctionReport) -> None:
         with self._lock:
@@ -51,33 +55,30 @@ class EventLog:
         too_short = [finding for finding in news if finding.id == "too-short"]
         # The summary is kept for the day on which the function is compiled after all.
         if too_short and self._verbose and not self._has_announced:
-            _emit(text.summary(report, too_short))
+            self._emit(text.summary(report, too_short))
         others = [each for each in news if not each.kind.is_warning and each not in too_short]
         in_brief = [each for each in others if self._verbose == 1 and each.id not in _ROUTINE]
-        is_about_the_plan = report.stages or any(each.id != "steps-merged" for each in others)
+        is_about_the_plan = report.stages or any(each.id not in _ABOUT_THE_LOOP for each in others)
         if self._verbose and not self._has_summed_up and is_about_the_plan:
             self._has_summed_up = True
-            _emit(text.summary(report, in_brief))
+            self._emit(text.summary(report, in_brief))
         elif in_brief:
-            _emit(f"{text.PREFIX}in {text.step_name(report)}:{text.in_brief(in_brief)}")
+            self._emit(f"{text.PREFIX}in {text.step_name(report)}:{text.in_brief(in_brief)}")
         for alike in text.grouped(others if self._verbose == 2 else []):
-            _emit(text.PREFIX + text.in_full(report, alike))
+            self._emit(text.PREFIX + text.in_full(report, alike))
         self._warn(news)
+
+    def _emit(self, message: str, is_warning: bool = False) -> None:
+        log.emit(message, is_warning=is_warning, on_a_new_line=self._start_new_line())
 
     def _warn(self, findings: list[Finding]) -> None:
         for alike in text.grouped([finding for finding in findings if finding.kind.is_warning]):
-            _emit(text.PREFIX + text.in_full(self._function, alike), is_warning=True)
+            self._emit(text.PREFIX + text.in_full(self._function, alike), is_warning=True)
 
 
 def _event(finding: Finding) -> Hashable:
     """What makes a finding news. Figures that drift, such as a speed-up, do not."""
     if finding.id == "plan-chosen":
         return re.split(r"[,:.]", finding.detail)[0]
-    is_told_once = finding.id in ("recompiled", "too-short", "still-timing", "steps-merged")
+    is_told_once = finding.id in ("recompiled", "too-short", "still-timing", *_ABOUT_THE_LOOP)
     return finding.id if is_told_once else finding
-
-
-def _emit(message: str, is_warning: bool = False) -> None:
-    log.emit(
-        message, is_warning=is_warning, on_a_new_line=keras_internals.progress_bar_is_mid_line()
-    )

@@ -7,12 +7,12 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_guard._choose.budget import Outlook
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.function_hooks import Progress, Role, TracedFunction
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.situations import unsupported_situation
@@ -29,7 +29,7 @@ from keras_xla_guard._run.priorities import Priorities
 from keras_xla_guard._run.routes import HeldBack, LeftInputs, Route, StepCall
 from keras_xla_guard._run.session import Session
 from keras_xla_guard._run.state import SessionState
-from keras_xla_guard._run.step import Call, Priority, Step
+from keras_xla_guard._run.step import Call, Priority, Step, Unguarded
 from keras_xla_guard._run.trace import TooLargeError, Trace, current_target
 from keras_xla_guard._trial.history import Signature
 
@@ -74,7 +74,10 @@ class GuardedFunction:
         """Plan afresh. The traces stay, and with them the places in their random streams."""
         with self._lock:
             self.options, self._priorities = options, Priorities(options, self.step, self._defects)
-            self._logs = {r: EventLog(self.step.blank_report(r), options.verbose) for r in Role}
+            self._logs = {
+                r: EventLog(self.step.blank_report(r), options.verbose, self.step.start_new_line)
+                for r in Role
+            }
             self._notes: dict[Finding, None] = {}
             # For when the traces have gone, as those inside another function do.
             self._last_reports: dict[Role, FunctionReport] = {}
@@ -131,27 +134,34 @@ class GuardedFunction:
             return next(reversed(traced.sessions.values())).last_rung()
         return traced.trace.last_rung_so_far()
 
-    def run_ahead(
-        self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming
-    ) -> Sequence[list[tf.Tensor]]:
+    def run_ahead(self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
         """Makes the call of that function and some upcoming ones at once, or else makes none."""
         traced = self._traced.get(name)
         if traced is None or traced.has_faulted or self.options.mode != "auto":
-            return ()
+            return
         setting, signature = key = traced.dispatcher.key(inputs)
         route, session = traced.dispatcher.table.get(key), traced.sessions.get(setting)
         if session is not None and session.merger.wants_a_forecast():
             session.forecast_merging(Call(signature, inputs, self._outlook(traced)), upcoming)
         if session is None or route is None or route.steps_left <= 0:
-            return ()
+            return
         if session.merger.wants_a_look(route):
             session.look_at_merging(Call(signature, inputs, self._outlook(traced)), route, upcoming)
             self._publish(traced, session)
-        results = session.merger.run(route, inputs, upcoming)
-        route.steps_left -= len(results)
-        self._calls += len(results)
-        traced.calls += len(results)
-        return results
+        try:
+            session.merger.run(route, inputs, upcoming)
+        except tf.errors.OpError as error:
+            user_errors.note_error_of_plan(error, lambda: traced.trace.graph)
+            raise
+        route.steps_left -= len(upcoming.results)
+        self._calls += len(upcoming.results)
+        traced.calls += len(upcoming.results)
+
+    def advance_counters(self, concrete: Any) -> None:
+        """Makes those updates of a step that need no batch, such as to its count and its seeds."""
+        traced = self._traced.get(function_hooks.name_of(concrete))
+        if traced is not None and self.step.unguarded is not Unguarded.XLA:
+            traced.trace.advance_counters(concrete.captured_inputs)
 
     def end_job(self) -> None:
         """Says where the choice of a plan stands, if that has not been said."""

@@ -71,7 +71,9 @@ def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(first.values())
 
 
-_STANDINGS = frozenset({"plan-chosen", "still-timing", "too-short", "recompiled", "steps-merged"})
+_STANDINGS = frozenset(
+    {"plan-chosen", "still-timing", "too-short", "recompiled", "steps-merged", "steps-single"}
+)
 
 
 def unmatched_outside(options: Options, step: Step, matched: Collection[str]) -> list[Finding]:

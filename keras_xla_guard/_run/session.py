@@ -94,6 +94,7 @@ class Session:
             self._router.count_steps()
             self._usage.count(call.signature, in_xla=False)
             self._chooser.budget.book(call.outlook)
+            self.merger.note_job(call)
             self._advance(call)
         with self._lock:
             return self._router.issue(call.signature, self._slot.is_taken)
@@ -134,10 +135,9 @@ class Session:
     def look_at_merging(self, call: Call, route: Route, upcoming: Upcoming) -> None:
         with self._working():
             self._router.count_steps()
-            chooser = self._chooser
-            is_busy = self._slot.is_taken or chooser.is_challenged
-            may_merge = chooser.rule is Rule.TIMED and self._fault is None
-            self.merger.look(call, route, upcoming, is_at_rest=may_merge and not is_busy)
+            is_busy = self._slot.is_taken or self._chooser.is_challenged
+            if self._fault is None:
+                self.merger.look(call, route, upcoming, is_at_rest=not is_busy)
 
     def try_kept_inputs(self, call: Call, choice: Choice) -> bool:
         """Tries the regions that have kept their inputs. Returns whether the step was typical."""

@@ -33,6 +33,8 @@ class Step:
     layer_names: Collection[str] = ()
     # What is known of the running job, with its steps counted in calls of this function.
     outlook: Callable[[], Outlook] = Outlook
+    # Whether a message has to start a new line, since a progress bar is on the present one.
+    start_new_line: Callable[[], bool] = bool
     # Moves the seeds of `tf.random` ops, whose own streams an earlier trace has drawn from.
     seed_shift: int = 0
 

@@ -13,12 +13,14 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose import hazards
+from keras_xla_guard._diagnose.counters import counters_without_a_batch
 from keras_xla_guard._diagnose.requests import requested_outside
 from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
 from keras_xla_guard._faults import let_through
+from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
-from keras_xla_guard._graph.ir import Graph
+from keras_xla_guard._graph.ir import Graph, Value
 from keras_xla_guard._graph.variables import copyable_variables
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
@@ -145,6 +147,17 @@ class Trace:
     def last_rung_so_far(self) -> FlatCall:
         """As `last_rung`, on whichever device has drawn this trace's numbers."""
         return self.last_rung(next(iter(self._states))) if self._states else self.function.call
+
+    def advance_counters(self, captured: list[tf.Tensor]) -> None:
+        """Runs only the updates that need none of the function's arguments."""
+        graph = self.graph
+        cutting = cut_out(counters_without_a_batch(graph), [])
+        inputs = [None] * self.function.argument_count + captured
+        inputs = next(iter(self._states.values())).after(inputs) if self._states else inputs
+        given = dict(zip(map(Value, graph.args), inputs, strict=True))
+        if cutting.graph.nodes:
+            counters = Function(define(cutting.graph, "counters"), optimized=False)
+            counters([given[value] for value in cutting.inputs])
 
     def plain_step(self, has_run: bool) -> PlainStep:
         """The function that plans are verified against. Only ours can draw their numbers."""

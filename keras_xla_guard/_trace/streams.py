@@ -121,7 +121,7 @@ class StreamStates:
             else:
                 stream = Stream(secrets.randbits(63), secrets.randbits(63), stream.device)
             _start(handle, stream)
-        self._generation = _kernel_cache.generation() if self._seeded else 0
+        self._generation = kernel_generation() if self._seeded else 0
 
     def feeding(
         self, call: Callable[[list[tf.Tensor]], Result]
@@ -131,7 +131,7 @@ class StreamStates:
 
     def after(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """`inputs` and then the states, which start again if those of plain kernels have."""
-        if self._seeded and self._generation != (generation := _kernel_cache.generation()):
+        if self._seeded and self._generation != (generation := kernel_generation()):
             for handle, stream in self._seeded:
                 _start(handle, stream)
             self._generation = generation
@@ -171,4 +171,4 @@ class _KernelCacheWatch:
             return self._generation
 
 
-_kernel_cache = _KernelCacheWatch()
+kernel_generation = _KernelCacheWatch().generation

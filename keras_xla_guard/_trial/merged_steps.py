@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
-from keras_xla_guard._build.merged import MergedSteps, Tensors
+import tensorflow as tf
+
+from keras_xla_guard._build.merged import Block, MergedSteps, Tensors
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.comparison import Digest, disagreements
 from keras_xla_guard._trial.snapshot import Snapshot
@@ -16,30 +18,31 @@ class _Stopped(Exception):
 
 
 def loop_agrees(
-    merged: MergedSteps,
-    prepared: Prepared,
-    plain: PlainStep,
-    batches: Sequence[Tensors],
-    captures: Tensors,
+    merged: MergedSteps, prepared: Prepared, plain: PlainStep, block: Block, captures: Tensors
 ) -> bool:
     """Over several steps rounding grows until it could hide a fault. So one turn of the loop is
     compared with plain, and several turns with as many calls of the same machine code.
     """
-    whole, count = WholeStep(prepared, plain, Snapshot((), batches[0] + captures)), len(batches[0])
+    first = [each[0] for each in block.batches]
+    whole = WholeStep(prepared, plain, Snapshot((), first + captures))
 
-    def digests(*groups: Sequence[Tensors]) -> list[Digest]:
+    def digests(*blocks: Block) -> list[Digest]:
         def run(inputs: Tensors) -> Tensors:
-            for group in groups:
-                results = merged.run(group, inputs[count:])
-                if len(results) < len(group):
-                    raise _Stopped
-            return results[-1]
+            results: list[Any] = []
+            for each in blocks:
+                merged.run(each, inputs[len(first) :], results)
+            if len(results) < sum(each.steps for each in blocks):
+                raise _Stopped
+            return [tf.constant(each) for each in results[-1]]
 
         return whole.digests(run)
 
+    singles = [
+        Block([tf.concat([each[step:], each[:step]], 0) for each in block.batches], 1)
+        for step in range(block.steps)
+    ]
     try:
-        first, together = digests(batches[:1]), digests(batches)
-        one_by_one = digests(*([batch] for batch in batches))
+        alone, together, one_by_one = digests(singles[0]), digests(block), digests(*singles)
     except _Stopped:
         return False
-    return whole.matches(first) and not disagreements(one_by_one, together, whole.precision)
+    return whole.matches(alone) and not disagreements(one_by_one, together, whole.precision)

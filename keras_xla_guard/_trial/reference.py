@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._diagnose import errors
 from keras_xla_guard._graph.evaluate import interpret
 from keras_xla_guard._graph.handles import new_variable, read
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, data_ancestors, within
@@ -118,5 +119,6 @@ def why_only_xla_may_run(error: BaseException) -> str:
         return "The plain graph does not fit in memory."
     is_missing = isinstance(error, tf.errors.UnimplementedError) and "determin" not in str(error)
     if is_missing or _LACKS_A_KERNEL.search(str(error)):
-        return "Plain TensorFlow has no kernel for one of its ops."
+        said = errors.gist(getattr(error, "message", str(error)))
+        return f"Plain TensorFlow has no kernel for one of its ops: {said}"
     return ""

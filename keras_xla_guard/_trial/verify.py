@@ -277,6 +277,8 @@ class _Verification:
         gates = Gates(self._prepared.target.host)
         if not self._agrees(whole, gates):
             whole.check_import()
+        # The kept inputs are plain's own, so whatever they lead to is no doing of XLA's.
+        self._is_plain_step_finite = False
         self._try_kept([each[:2] for each in gates.take_kept(self._history)])
 
     def _agrees(self, whole: WholeStep, gates: Gates) -> bool:

@@ -19,7 +19,6 @@ from keras_xla_guard._compat import (
     tf_internals,
     xla_ops,
 )
-from keras_xla_guard._entry import jobs
 
 pytestmark = pytest.mark.core
 PACKAGE = pathlib.Path(keras_xla_guard.__file__).parent
@@ -40,6 +39,8 @@ ALLOWED = re.compile(
 
 def private_names(tree):
     own = {n.name for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    attributes = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
+    own |= {n.attr for n in attributes if getattr(n.value, "id", "") == "self"}
     suffixes = {part for n in ast.walk(tree) if isinstance(n, ast.JoinedStr) for part in n.values}
     for node in set(ast.walk(tree)) - suffixes:
         if isinstance(node, ast.Attribute):
@@ -138,12 +139,9 @@ def test_what_is_read_from_keras_frames():
             )
             return x
 
-    def on_batch(batch, logs):
-        seen.setdefault("calls", jobs.outlook().steps_left)
-
     model = small_model(Spy(name="spy"))
-    callback = keras.callbacks.LambdaCallback(on_train_batch_begin=on_batch)
-    model.fit(normal(8, 4), normal(8, 1), 2, epochs=3, verbose=0, callbacks=[callback])
-    assert seen == {"layers": [model.name, "spy"], "trainer": True, "calls": 12}
+    model.fit(normal(8, 4), normal(8, 1), 2, verbose=0)
+    assert seen == {"layers": [model.name, "spy"], "trainer": True}
+    assert keras_internals.keras_loop_behind(keras.Model.fit).__name__ == "fit"
     assert keras_internals.tf_functions_in(model.train_function)
     assert "spy" in keras_internals.layer_names(model)

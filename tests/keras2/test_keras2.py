@@ -9,7 +9,6 @@ from support import RETREATS, assert_close, ids, normal, only_function, run_pyth
 
 from keras_xla_guard import XlaGuard, XlaGuardedModel, explain, export, guard, report, unguard
 from keras_xla_guard._cli.main import main
-from keras_xla_guard._entry import jobs
 
 tf_keras = pytest.importorskip("tf_keras")
 layers = tf_keras.layers
@@ -68,14 +67,9 @@ def test_findings_name_the_layer_and_the_line_that_made_it():
     assert "user-outside" in {each.id for each in explain(build(), X, Y, outside="hidden").findings}
 
 
-def test_the_jobs_length_is_known():
-    seen = []
-    spy = tf_keras.callbacks.LambdaCallback(
-        on_batch_begin=lambda *_, **__: seen.append(jobs.outlook())
-    )
+def test_a_short_job_says_so():
     model = build()
-    model.fit(X, Y, 10, epochs=3, verbose=0, callbacks=[spy, XlaGuard(verbose=0)])
-    assert [(each.steps_left, each.is_exact) for each in seen[:2]] == [(12, True), (11, True)]
+    model.fit(X, Y, 10, epochs=3, verbose=0, callbacks=[XlaGuard(verbose=0)])
     assert "too-short" in ids(model)
 
 

@@ -132,6 +132,16 @@ def test_rescaled_features_predict_as_plain(cut):
     assert not ids(model) & {"wrong-result", "exact-rounding"}
 
 
+def test_stored_statistics_ahead_of_bins():
+    def build():
+        model = keras.Sequential([keras.Input((4,)), layers.BatchNormalization(epsilon=0.0)])
+        model.set_weights([np.full(4, each, "float32") for each in (1, 0, 35, 0.01)])
+        model.add(layers.Discretization([float(n) for n in range(256)]))
+        return model
+
+    train_both(build, lambda model: model.predict(READINGS, verbose=0))
+
+
 def test_no_moved_input_excuses_a_wrong_side(miscompile):
     miscompile("Mul", lambda op, x, y: x * y * (1 - 2.0**-23))
     assert "wrong-result" in ids(run_both(INSIDE["floor"], READINGS, **EXACT))

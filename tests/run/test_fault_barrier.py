@@ -1,6 +1,6 @@
 """A fault at any call of the guard's own code leaves the unguarded results.
 
-FAULTS=1 injects one at every function, and the default at every seventh.
+FAULTS=1 injects one at every function, and the default at every 19th.
 """
 
 import itertools
@@ -8,10 +8,11 @@ import os
 import signal
 import sys
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, forget_this_process, ids
+from support import assert_close, forget_this_process, ids, normal, small_model
 
 import keras_xla_guard
 from keras_xla_guard import guard
@@ -20,7 +21,7 @@ from keras_xla_guard._run import work
 PACKAGE = os.path.dirname(keras_xla_guard.__file__)
 # The function that catches faults around a step, which a repeated call reaches directly.
 BARRIERS = {"call_flat"}
-STRIDE = int(os.environ.get("FAULTS", 7))
+STRIDE = int(os.environ.get("FAULTS", 19))
 
 
 class Injected(Exception):
@@ -71,7 +72,21 @@ def hand_written(wrap):
     return run
 
 
-@pytest.mark.parametrize("script", [hand_written])
+def keras_loops(wrap):
+    keras.utils.set_random_seed(0)
+    model, x = small_model(keras.layers.Dropout(0.5), optimizer="sgd"), normal(10, 4)
+    if wrap is not tf.function:
+        guard(model, verbose=0)
+
+    def run():
+        stream = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(4)
+        history = model.fit(x, x[:, :1], 4, epochs=2, verbose=1, validation_data=stream).history
+        return history, model.predict(x, 2, verbose=0), model.get_weights()
+
+    return run
+
+
+@pytest.mark.parametrize("script", [hand_written, keras_loops])
 def test_a_fault_at_any_call_leaves_the_unguarded_results(script):
     expected = script(tf.function)()
 

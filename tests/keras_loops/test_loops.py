@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras.callbacks import CallbackList
-from support import normal, small_model, train_both
+from support import ids, normal, small_model, train_both
 
-from keras_xla_guard import guard
-from keras_xla_guard._compat import keras_internals
+from keras_xla_guard import guard, unguard
 
 pytestmark = pytest.mark.core
 X, Y = normal(45, 4), normal(45, 1, seed=1)
@@ -176,22 +175,40 @@ def test_a_batch_hook_can_add_another():
     assert set(seen) >= set(range(5, 12))
 
 
-def test_batches_are_fetched_with_one_op_and_the_iterator_ends_with_the_job(monkeypatch):
-    plain = small_model()
-    plain.make_train_function()
-    if keras_internals.step_on_fetched_batch(plain.train_function) is None:
-        pytest.skip("this Keras fetches inside the graph")
-    iterator = iter(of_unknown_length())
-    monkeypatch.delattr(type(iterator), "get_next_as_optional")
-    model = guard(small_model())
-    model.fit(X, Y, 4, verbose=0)
-    for _ in range(4):
-        model.train_function(iterator)
-    assert model.optimizer.iterations.numpy() == 16
-    alive = weakref.ref(iterator)
-    del iterator
+def test_arrays_need_no_pipeline_and_are_not_kept(monkeypatch):
+    model, x = guard(small_model()), X.copy()
+    monkeypatch.delattr(tf.data.Dataset, "range")
+    model.fit(x, Y, 4, verbose=0, validation_split=0.25)
+    model.evaluate(x, Y, verbose=0)
+    model.predict(x, verbose=0)
+    alive = weakref.ref(x)
+    del x
     gc.collect()
-    assert alive() is None
+    assert alive() is None and "guard-fault" not in ids(model)
+
+
+def test_unguard_leaves_nothing_behind():
+    model = small_model()
+    model.fit(X, Y, verbose=0)
+    names = set(vars(model))
+    guard(model).fit(X, Y, verbose=0)
+    assert set(vars(unguard(model))) == names and model.train_function is None
+
+
+def test_a_subclasss_own_fit_and_step_run_as_in_plain():
+    class Doubling(keras.Sequential):
+        def fit(self, x, y, **options):
+            return super().fit(x * 2, y, batch_size=4, **options)
+
+        def train_step(self, data):
+            return {"sum": tf.reduce_sum(data[0]), **super().train_step(data)}
+
+    def build():
+        model = Doubling([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    train_both(build, lambda model: model.fit(X, Y, epochs=2, verbose=0), mode="auto")
 
 
 def test_running_functions_eagerly_still_takes_effect():
@@ -233,4 +250,4 @@ def test_predictions_of_every_kind_are_joined_as_in_plain(monkeypatch):
     )
     for actual, wanted in zip(predict(guard(Several(), verbose=0)), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted, strict=True)
-    assert sorted(counts) == [1, 1, 4, 4]
+    assert sorted(counts) == [4, 4]

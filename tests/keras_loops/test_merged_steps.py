@@ -9,31 +9,22 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import Callback, ids, normal, small_model, train_both
+from support import Callback, ids, normal, only_function, small_model, train_both
 
-from keras_xla_guard import report
+from keras_xla_guard import guard, report
 from keras_xla_guard._build import merged
 from keras_xla_guard._choose.budget import Budget
 from keras_xla_guard._choose.chooser import Chooser
 from keras_xla_guard._choose.merging import Proposal
 from keras_xla_guard._choose.race import Race
-from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._run import background, merger, router
 
 X, Y = normal(203, 4), normal(203, 1, seed=1)
 
 
-def fetches_eagerly():
-    model = small_model()
-    model.make_train_function()
-    return keras_internals.step_on_fetched_batch(model.train_function) is not None
-
-
-@pytest.fixture(autouse=True)
-def groups(monkeypatch):
-    """Makes XLA and merging win at once, and lists how many steps each merged call has made."""
-    if not fetches_eagerly():
-        pytest.skip("this Keras fetches inside the graph")
+@pytest.fixture(autouse=True, params=["in XLA", "plain"])
+def groups(request, monkeypatch):
+    """Makes merging win at once, and lists how many steps each merged call has made."""
     sizes, run = [], merger.Merger.run
 
     def at_once(work):
@@ -41,11 +32,13 @@ def groups(monkeypatch):
         future.set_result(work())
         return future
 
-    def counted(self, *arguments):
-        results = run(self, *arguments)
-        sizes.extend([len(results)] if results else [])
-        return results
+    def counted(self, route, inputs, upcoming):
+        run(self, route, inputs, upcoming)
+        if upcoming.results and route.choice.uses_xla == (request.param == "in XLA"):
+            sizes.append(len(upcoming.results))
 
+    if request.param == "plain":
+        monkeypatch.setattr(Chooser, "is_time_to_start", lambda *arguments: False)
     monkeypatch.setattr(background, "submit", at_once)
     monkeypatch.setattr(Budget, "allows", lambda *arguments: True)
     monkeypatch.setattr(Race, "ratio", lambda self: 0.5)
@@ -54,6 +47,9 @@ def groups(monkeypatch):
     monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 1e6)
     monkeypatch.setattr(merger.Merger, "run", counted)
     return sizes
+
+
+in_xla = pytest.mark.parametrize("groups", ["in XLA"], indirect=True)
 
 
 def both(build, train, **options):
@@ -136,11 +132,7 @@ def test_ops_outside_xla_get_each_batch(groups):
     assert sum(groups) > 50
 
 
-@pytest.mark.parametrize("uses_xla", [False, True])
-def test_predictions_come_in_order(uses_xla, groups, monkeypatch):
-    if not uses_xla:
-        monkeypatch.setattr(Race, "ratio", lambda self: 0.5 if None in self._samples else 2.0)
-
+def test_predictions_come_in_order(groups):
     def predict(model):
         return [model.predict(x, 4, verbose=0, steps=n) for x, n in ((X, None), (-X, 29))]
 
@@ -218,14 +210,14 @@ def test_the_progress_bar_shows_each_count_with_its_own_logs(groups, capsys, mon
         return len(re.findall("51/51", capsys.readouterr().out)) > 0
 
     monkeypatch.setattr(keras.utils.Progbar, "update", note)
-    monkeypatch.setattr(keras_internals, "seconds_between_redraws", lambda bar: 0.0)
     both(small_model, train)
     plain, guarded = shown
-    assert groups and 51 in guarded and 3 < len(guarded) < len(plain)
+    assert groups and list(guarded) == list(plain)
     for count, losses in guarded.items():
         np.testing.assert_allclose(losses[0], plain[count][0], rtol=1e-4)
 
 
+@in_xla
 def test_a_batch_hook_sees_the_model_of_each_batch(groups):
     def train(model):
         fit(model, rows())
@@ -241,6 +233,7 @@ def test_a_batch_hook_sees_the_model_of_each_batch(groups):
     assert groups
 
 
+@in_xla
 @pytest.mark.parametrize("watcher", ["generator", "variable", "wrapper", "callback in the step"])
 def test_steps_stay_single_where_something_else_could_tell(watcher, groups):
     def train(model):
@@ -260,16 +253,19 @@ def test_steps_stay_single_where_something_else_could_tell(watcher, groups):
     assert not groups
 
 
+@in_xla
 def test_the_users_own_steps_per_execution_is_kept(groups):
     model = both(lambda: small_model(steps_per_execution=3), lambda model: fit(model, rows()))
     assert not groups and model.steps_per_execution == 3
 
 
+@in_xla
 def test_no_clock_decides_under_op_determinism(groups, determinism):
     both(small_model, lambda model: fit(model, rows()))
     assert not groups
 
 
+@in_xla
 @pytest.mark.parametrize("fault", ["every turn", "later turns"])
 def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypatch):
     build = merged.in_a_loop
@@ -277,10 +273,9 @@ def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypa
     def spoilt(*arguments):
         steps = build(*arguments)
 
-        def run(batches, captures):
-            if fault == "every turn":
-                return steps.run([[2 * each for each in batch] for batch in batches], captures)
-            return steps.run([batches[0]] * len(batches), captures)
+        def run(block, captures, results):
+            spoil = (lambda x: 2 * x) if fault == "every turn" else (lambda x: 0 * x + x[0])
+            steps.run(block._replace(batches=[*map(spoil, block.batches)]), captures, results)
 
         return steps._replace(run=run)
 
@@ -289,13 +284,34 @@ def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypa
     assert not groups
 
 
-@pytest.mark.parametrize("is_watched", [False, True])
-def test_xla_is_kept_for_merging_though_single_steps_are_a_little_slower(is_watched, monkeypatch):
-    # The plans race at the 12th step, by when the batches have proved steady.
-    monkeypatch.setattr(Chooser, "is_time_to_start", lambda self, *_: self.usage.steps >= 12)
-    monkeypatch.setattr(Race, "ratio", lambda self: 1.1)
-    monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 0)
-    hooks = [keras.callbacks.TerminateOnNaN()] * is_watched
-    model = both(small_model, lambda model: fit(model, rows(X[:200], Y[:200]), callbacks=hooks))
-    (chosen,) = (each.detail for each in report(model).findings if each.id == "plan-chosen")
-    assert chosen.startswith("Chose the plain graph" if is_watched else "Chose XLA, whose steps")
+@in_xla
+def test_a_fault_in_building_a_loop_leaves_single_steps_in_xla(groups, monkeypatch):
+    monkeypatch.setattr(merged, "in_a_loop", lambda *arguments: 1 / 0)
+    model = guard(small_model(), verbose=0)
+    fit(model, rows())
+    assert "guard-fault" in ids(model) and only_function(model).regions == 1
+
+
+@pytest.mark.parametrize("bad_step", [40, 47])
+def test_terminate_on_nan_stops_at_plains_step(bad_step, groups):
+    x = X.copy()
+    x[4 * bad_step] = np.nan
+
+    def train(model):
+        fit(model, rows())
+        groups.clear()
+        return fit(model, rows(x), callbacks=[keras.callbacks.TerminateOnNaN()])
+
+    assert both(small_model, train).optimizer.iterations.numpy() == 103 + bad_step and groups
+
+
+@in_xla
+def test_the_report_names_what_keeps_steps_single(groups, monkeypatch):
+    class Spy(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            pass
+
+    monkeypatch.setattr(merger, "_LEAST_LOSS_SECONDS", 0)
+    model = both(small_model, lambda model: fit(model, rows(), callbacks=[Spy()]))
+    (detail,) = (each.detail for each in report(model).findings if each.id == "steps-single")
+    assert "callback Spy" in detail and "50% of each step" in detail

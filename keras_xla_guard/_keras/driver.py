@@ -1,0 +1,166 @@
+"""The step driver: takes batches from a source, and runs one step or a block of them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._choose.budget import Outlook
+from keras_xla_guard._compat import function_hooks
+from keras_xla_guard._compat.shortcuts import Shortcut, Shortcuts
+from keras_xla_guard._faults import contain
+from keras_xla_guard._keras.generations import Generation
+from keras_xla_guard._keras.jobs import Job
+from keras_xla_guard._keras.sources import Batches, Source, Tensors, shapes_of
+from keras_xla_guard._run.guarded_function import GuardedFunction
+from keras_xla_guard._run.merger import Upcoming
+
+
+class RunningJob(threading.local):
+    """The job that this thread's calls of one step belong to, if they belong to any."""
+
+    reference: Callable[[], Job | None] = staticmethod(lambda: None)
+
+    def get(self) -> Job | None:
+        job = self.reference()
+        return job if job is not None and job.is_running else None
+
+    def set(self, job: Job) -> None:
+        self.reference = weakref.ref(job)
+
+    def outlook(self) -> Outlook:
+        job = self.get()
+        return job.outlook() if job else Outlook()
+
+    def start_new_line(self) -> bool:
+        job = self.get()
+        return job is not None and job.start_new_line()
+
+
+class StepDriver:
+    """Stands in for a model's `train_function`, `test_function` or `predict_function`.
+
+    Keras's loop still asks for each step in turn. For one that has run as part of a block, it gets
+    the result at once. Any input that is not from one of the guard's sources goes to Keras's own
+    function.
+    """
+
+    def __init__(
+        self,
+        keras_function: Any,
+        mode: str,
+        generation: Generation,
+        guard: GuardedFunction,
+        running: RunningJob,
+        attach: Callable[[Any], Shortcuts],
+    ) -> None:
+        """`attach` has `guard` run the calls of a `tf.function`."""
+        self.keras_function, self.running = keras_function, running
+        self._mode, self._generation, self._guard, self._attach = mode, generation, guard, attach
+        self._takes_a_list = generation.passes_batches(mode)
+        # For each kind of source: the `tf.function` that takes one batch, and its shortcuts.
+        self._on_batch: dict[Hashable, tuple[Any, Shortcuts]] = {}
+
+    @property
+    def tf_functions(self) -> list[Any]:
+        return [function for function, _ in self._on_batch.values()]
+
+    def __getattr__(self, name: str) -> Any:
+        """TensorBoard and others read the graph of a step off its `tf.function`."""
+        if name.startswith("__") or name == "keras_function":
+            raise AttributeError(name)
+        is_traceable = isinstance(self.keras_function, function_hooks.FunctionType)
+        traced = [each for each, _ in self._on_batch.values() if is_traceable]
+        return getattr([self.keras_function, *traced][-1], name)
+
+    def __call__(self, iterator: Any) -> Any:
+        batches = iterator
+        if self._takes_a_list:
+            # `predict` has taken the batch itself, and passes it in a list.
+            job = self.running.reference()
+            batches = job and job.batches
+            if not (batches and type(iterator) is list and iterator[0] is batches.latest):
+                return self.keras_function(iterator)
+            batches.position -= 1
+        elif not isinstance(iterator, Batches):
+            return self.keras_function(iterator)
+        step, error = None, None
+        if not batches.results:
+            try:
+                step, error = self._prepare(batches)
+            except Exception as fault:
+                contain(fault, self._guard.note)
+        if error is not None:
+            raise error
+        if batches.results:
+            batches.position += 1
+            outputs, shortcut = batches.results.popleft(), batches.shortcut
+            if batches.results and shortcut.names and self._mode != "predict":
+                # Hooks get Python's numbers anyway. A block's last logs may be the epoch's.
+                return dict(zip(shortcut.names, outputs, strict=True))
+            tensors = list(map(tf.convert_to_tensor, outputs))
+            return shortcut.concrete.function_type.pack_output(tensors)
+        if step is None:
+            return self._generation.call_on_batch(self.keras_function, self._mode, next(batches))
+        batches.position += 1
+        return step()
+
+    def _prepare(self, batches: Batches) -> tuple[Callable[[], Any] | None, Exception | None]:
+        """The call that makes the next step, unless a block has made it, or else the error."""
+        source = batches.source
+        try:
+            tensors = batches.peek()
+        except (StopIteration, tf.errors.OpError) as error:
+            try:
+                self._advance_counters(source)
+            except Exception as fault:
+                contain(fault, self._guard.note)
+            return None, error
+        function, shortcuts = self._function_for(source)
+        nest = (lambda flat: [source.nest(flat)]) if self._takes_a_list else source.nest
+        shortcut = shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
+        if shortcut is None:
+            return functools.partial(function, nest(tensors)), None
+        job = source.job()
+        # Without the place of the loss among the results, a block could not stop at a NaN.
+        if job and not job.why_single and (shortcut.names or not job.policy.stops_at_nan):
+            try:
+                self._run_block(job, batches, shortcut, tensors)
+            except tf.errors.OpError as error:
+                return None, error
+        return shortcut.bind(tensors), None
+
+    def _function_for(self, source: Source) -> tuple[Any, Shortcuts]:
+        if source.kind not in self._on_batch:
+            function = self._generation.on_batch(
+                self.keras_function, self._mode, source.element_spec
+            )
+            self._on_batch[source.kind] = function, self._attach(function)
+        return self._on_batch[source.kind]
+
+    def _advance_counters(self, source: Source) -> None:
+        """Where plain fetches inside its graph, the step that finds no batch is still counted."""
+        job = source.job()
+        if job is None or not self._generation.fetches_in_graph(self._mode):
+            return
+        function, _ = self._function_for(source)
+        if function_hooks.traced_graphs(function):
+            self._guard.advance_counters(function.get_concrete_function())
+
+    def _run_block(self, job: Job, batches: Batches, shortcut: Shortcut, first: Tensors) -> None:
+        def stack(count: int, size: int) -> Tensors:
+            return shortcut.arguments(batches.stack(count, size))
+
+        loss = shortcut.place_of("loss") if job.policy.stops_at_nan else None
+        batches.shortcut = shortcut
+        upcoming = Upcoming(
+            job.steps_left_in_epoch, batches.count_alike, stack, loss, batches.results
+        )
+        self._guard.run_ahead(
+            shortcut.name, shortcut.arguments(first) + shortcut.captured, upcoming
+        )

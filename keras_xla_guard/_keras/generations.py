@@ -1,0 +1,241 @@
+"""One adapter for each generation of Keras's loops. No other code knows a version."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals, tf_internals
+from keras_xla_guard._faults import let_through
+from keras_xla_guard._keras import shuffling
+from keras_xla_guard._keras.sources import ArraySource, DatasetSource, Source
+
+_RELEASE = tuple(int(each) for each in keras.__version__.split(".")[:2])
+# A later release may shuffle in another way, so its own pipeline does that.
+_LATEST_KNOWN = (3, 16)
+# Takes Keras's object that counts a job's batches, as soon as there is one.
+Found = Callable[[Any], None]
+
+
+class Generation:
+    """Keras 3.4 to 3.15, whose training and evaluation steps fetch their batch inside the graph."""
+
+    adapter = keras_adapters.ADAPTERS[0]
+    # The local variable of a loop that counts its batches, and where `fit` keeps its validation's.
+    data_variable, validation_attribute = "epoch_iterator", "_eval_epoch_iterator"
+    dataset_attribute = "_distributed_dataset"
+
+    def batch_count(self, data: Any) -> int | None:
+        count = data.num_batches
+        return int(count) if count is not None and count > 0 else None
+
+    def passes_batches(self, mode: str) -> bool:
+        """Whether the loop takes each batch itself, and passes it in a list."""
+        return mode == "predict"
+
+    def fetches_in_graph(self, mode: str) -> bool:
+        return not self.passes_batches(mode)
+
+    def on_batch(self, keras_function: Any, mode: str, spec: Any) -> Any:
+        """The `tf.function` that takes one batch, and is traced for the shapes that plain's is."""
+        if self.passes_batches(mode):
+            return keras_function
+        is_traced = isinstance(keras_function, function_hooks.FunctionType)
+        step = keras_function.python_function if is_traced else keras_function
+
+        def one_step_on_batch(batch: Any) -> Any:
+            return tf_internals.converted_by_autograph(step)(iter([batch]))
+
+        tf_internals.hide_from_autograph(one_step_on_batch)
+        signature = [tf.nest.map_structure(tf_internals.spec_or_none, spec)]
+        return tf.function(one_step_on_batch, input_signature=signature, autograph=is_traced)
+
+    def call_on_batch(self, keras_function: Any, mode: str, batch: Any) -> Any:
+        """Runs one step by Keras's own function alone."""
+        if self.passes_batches(mode):
+            return keras_function([batch])
+        return keras_function(iter(tf.data.Dataset.from_tensors(batch)))
+
+    def replacements(self, names: Mapping[str, Any], found: Found) -> dict[str, Any]:
+        """What Keras's method, whose globals are `names`, is to use in place of its own classes."""
+        lazy = _without_a_pipeline(names["TFEpochIterator"])
+
+        def make(*args: Any, **kwargs: Any) -> Any:
+            found(data := lazy(self, *args, **kwargs))
+            return data
+
+        return {"TFEpochIterator": make}
+
+    def source_of(self, data: Any) -> Source | None:
+        """For the pipeline that Keras has built. None if the guard has no source for it."""
+        dataset, kind = getattr(data, self.dataset_attribute), type(data.data_adapter).__name__
+        if (source := self.array_source(data.data_adapter)) is not None:
+            return source
+        if not DatasetSource.can_read(dataset):
+            return None
+        return DatasetSource(dataset, is_prefetched=kind != "TFDatasetAdapter")
+
+    def array_source(self, adapter: Any) -> ArraySource | None:
+        is_sharded = getattr(adapter, "_num_data_shards", 1) > 1
+        if type(adapter).__name__ != "ArrayDataAdapter" or is_sharded:
+            return None
+        slicing = inspect.getmodule(adapter).array_slicing  # type: ignore[union-attr]
+
+        def arrays() -> Any:
+            cast = slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
+            return keras.tree.lists_to_tuples(cast)
+
+        return _dense_source(arrays, adapter._batch_size, adapter._shuffle, self._orders, 1)
+
+    def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
+        """Each iterator has its own kernel, so under a seed every epoch has the same order."""
+        seed = tf_internals.global_seed()
+        if seed is None:
+            is_refused = tf_internals.is_deterministic()
+            return None if is_refused else functools.partial(shuffling.random_orders, rows)
+        return functools.partial(itertools.repeat, next(shuffling.seeded_orders(rows, seed)))
+
+
+class EagerFetches(Generation):
+    """From Keras 3.16 on, the batch is fetched ahead of the step, which sees its exact shapes."""
+
+    def fetches_in_graph(self, mode: str) -> bool:
+        return False
+
+    def on_batch(self, keras_function: Any, mode: str, spec: Any) -> Any:
+        found = keras_internals.tf_functions_in(keras_function)
+        return found[0] if self.passes_batches(mode) else _named(found, "one_step_on_data")
+
+    def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
+        if _RELEASE > _LATEST_KNOWN:
+            return None
+        return functools.partial(itertools.repeat, shuffling.fixed_order(rows))
+
+
+class Keras2(Generation):
+    adapter = keras_adapters.ADAPTERS[1]
+    data_variable, validation_attribute = "data_handler", "_eval_data_handler"
+    dataset_attribute = "_dataset"
+
+    def batch_count(self, data: Any) -> int | None:
+        return None if data.inferred_steps is None else int(data.inferred_steps)
+
+    def passes_batches(self, mode: str) -> bool:
+        return False
+
+    def replacements(self, names: Mapping[str, Any], found: Found) -> dict[str, Any]:
+        module = names["data_adapter"]
+
+        def select(x: Any, y: Any) -> Any:
+            chosen = module.select_data_adapter(x, y)
+            is_arrays = chosen is module.TensorLikeDataAdapter
+            return functools.partial(self._array_adapter, module) if is_arrays else chosen
+
+        def make(*args: Any, **kwargs: Any) -> Any:
+            data = object.__new__(module.DataHandler)
+            # Keras maps class weights over a dataset.
+            own = {} if kwargs.get("class_weight") else {"select_data_adapter": select}
+            keras_internals.with_globals(module.DataHandler.__init__, own)(data, *args, **kwargs)
+            found(data)
+            return data
+
+        return {"data_adapter": types.SimpleNamespace(**{**vars(module), "get_data_handler": make})}
+
+    def _array_adapter(self, module: Any, x: Any, y: Any, **options: Any) -> Any:
+        """Keras's adapter for arrays, with a source in place of its pipeline."""
+        source = None
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # Keras words those itself.
+            source = self._source_for(module, x, y, **options)
+        if source is None:
+            return module.TensorLikeDataAdapter(x, y, **options)
+        adapter = object.__new__(module.TensorLikeDataAdapter)
+        adapter._dataset, adapter._batch_size = source, source.batch_size
+        adapter._size = -(-source.rows // source.batch_size)
+        adapter._partial_batch_size = source.rows % source.batch_size
+        return adapter
+
+    def _source_for(
+        self, module: Any, x: Any, y: Any, *, batch_size: Any, steps: Any, **options: Any
+    ) -> ArraySource | None:
+        x, y, weights = module._process_tensorlike((x, y, options["sample_weights"]))
+        weights = module.training_utils.handle_partial_sample_weights(y, weights, None, True)[0]
+        inputs = module.pack_x_y_sample_weight(x, y, weights)
+        module._check_data_cardinality(inputs)
+        rows = next(each for each in tf.nest.flatten(inputs) if each is not None).shape[0]
+        size = batch_size or (-(-rows // steps) if steps else 32)
+        shuffle, passes = options["shuffle"], options["epochs"]
+        return _dense_source(lambda: inputs, size, shuffle, self._orders, passes)
+
+    def source_of(self, data: Any) -> Source | None:
+        dataset = getattr(data, self.dataset_attribute)
+        is_users = type(data._adapter).__name__ in ("DatasetAdapter", "DatasetCreatorAdapter")
+        return DatasetSource(dataset, not is_users) if DatasetSource.can_read(dataset) else None
+
+    def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
+        """One iterator serves all epochs, and its kernel draws a new order for each."""
+        seed = tf_internals.global_seed()
+        if seed is None:
+            return super()._orders(rows)
+        return functools.partial(shuffling.seeded_orders, rows, seed)
+
+
+_KERAS_3, _KERAS_2 = EagerFetches() if _RELEASE >= (3, 16) else Generation(), Keras2()
+
+
+def generation_of(model: Any) -> Generation:
+    return _KERAS_2 if keras_adapters.is_of_keras_2(model) else _KERAS_3
+
+
+def _named(functions: list[Any], name: str) -> Any:
+    return next(each for each in functions if each.__name__ == name)
+
+
+@functools.cache
+def _without_a_pipeline(epoch_iterator: type) -> type:
+    class ArraysOrPipeline(epoch_iterator):  # type: ignore[misc, valid-type]
+        """Keras's iterator over epochs, which builds no `tf.data` pipeline for arrays."""
+
+        def __init__(
+            self, generation: Generation, distribute_strategy: Any, **options: Any
+        ) -> None:
+            super(epoch_iterator, self).__init__(**options)  # type: ignore[arg-type]
+            self._distribute_strategy, self._steps_seen, source = distribute_strategy, 0, None
+            try:
+                source = generation.array_source(self.data_adapter)
+            except Exception as error:
+                let_through(error)  # Keras's own pipeline takes the input, or words the error.
+            self._distributed_dataset = source or self.data_adapter.get_tf_dataset()
+
+    return ArraysOrPipeline
+
+
+def _dense_source(
+    arrays: Callable[[], Any],
+    batch_size: Any,
+    shuffle: Any,
+    orders_for: Callable[[int], Callable[[], Iterator[Any]] | None],
+    passes: int,
+) -> ArraySource | None:
+    """None where Keras's pipeline is needed, or is faster."""
+    if isinstance(shuffle, str) or not hasattr(batch_size, "__index__") or batch_size < 1:
+        return None
+    nest = arrays()
+    leaves = [each for each in tf.nest.flatten(nest) if each is not None]
+    is_composite = (isinstance(each, tf.__internal__.CompositeTensor) for each in leaves)
+    if any(is_composite) or not leaves[0].shape[0]:
+        return None
+    with tf.device("CPU:0"):
+        nest = tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), nest)
+    orders = orders_for(int(leaves[0].shape[0])) if shuffle else lambda: None
+    if orders is None:
+        return None
+    source = ArraySource(nest, int(batch_size), orders, passes)
+    return None if source.is_worth_prefetching else source

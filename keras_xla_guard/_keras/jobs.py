@@ -1,0 +1,186 @@
+"""One running call of `fit`, `evaluate` or `predict`: how far it is, and its hooks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from keras_xla_guard._choose.budget import Outlook
+from keras_xla_guard._faults import contain
+from keras_xla_guard._keras import hooks
+from keras_xla_guard._keras.generations import Generation
+from keras_xla_guard._keras.hooks import Need, Policy
+from keras_xla_guard._keras.sources import Batches
+from keras_xla_guard._report.findings import Finding
+
+# For each of Keras's loops: the word in the names of its hooks and its function, and its stop flag.
+MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+# A progress bar redraws no more often.
+_SECONDS_BETWEEN_DRAWS = 0.05
+_serials = itertools.count(1)
+# By the list of callbacks, which a validation shares with its `fit`.
+_fits: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+
+
+class Job:
+    def __init__(
+        self,
+        model: Any,
+        mode: str,
+        data: Any,
+        callbacks: Any,
+        generation: Generation,
+        note: Callable[[Finding], object],
+    ) -> None:
+        """`data` is Keras's object that counts the batches."""
+        self.model, self.mode, self.note = model, mode, note
+        self._data, self._callbacks, self._generation = data, callbacks, generation
+        self.fit = _fits.get(id(callbacks)) if mode != "train" else None
+        self.serial: int = self.fit.serial if self.fit else next(_serials)
+        self.step = self.epoch = 0
+        self.policy = Policy(Need.SINGLE_STEPS, "")
+        # Set by whoever starts the job.
+        self.is_driven: Callable[[], bool] = bool
+        self.why_not_driven = ""
+        self.at_end: Callable[[], object] = bool
+        self.batches: Batches | None = None
+        # Keras's own hooks, and the logs that a progress bar has not had yet.
+        self._hooks: dict[str, Any] = {}
+        self._unshown: list[tuple[int, Any]] = []
+        self._next_draw, self._epochs_sure = 0.0, 1
+        self._restore: dict[str, Any] = {}
+
+    def start(self) -> None:
+        """Takes over some hooks of the loop's `CallbackList`, until the loop ends."""
+        mode, callbacks = self.mode, self._callbacks
+        ours: dict[str, Any] = {
+            f"on_{mode}_batch_begin": self._batch_begin,
+            f"on_{mode}_batch_end": self._batch_end,
+            f"on_{mode}_end": functools.partial(self._after_batches, f"on_{mode}_end"),
+        }
+        if mode == "train":
+            _fits[id(callbacks)] = self
+            ours["on_epoch_begin"] = self._epoch_begin
+            ours["on_epoch_end"] = functools.partial(self._after_batches, "on_epoch_end")
+        # A list that the user has passed again may still have the hooks of a job that has failed.
+        if isinstance(left := getattr(vars(callbacks).get(next(iter(ours))), "__self__", 0), Job):
+            left.end()
+        self._hooks = {name: getattr(callbacks, name) for name in ours}
+        self._begin, self._end = (self._hooks[name] for name in itertools.islice(ours, 2))
+        self._is_patched = not vars(callbacks).keys().isdisjoint(itertools.islice(ours, 2))
+        self._async_flag = f"_async_{mode}"
+        self._restore = {name: vars(callbacks).get(name) for name in (*ours, self._async_flag)}
+        vars(callbacks).update(ours)
+
+    def end(self) -> None:
+        restore, self._restore, self.batches = self._restore, {}, None
+        for name, value in restore.items():
+            vars(self._callbacks).pop(name, None)
+            if value is not None:
+                setattr(self._callbacks, name, value)
+        if restore and self.fit is None:
+            self.at_end()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._restore)
+
+    @property
+    def steps_left_in_epoch(self) -> int:
+        """Keras reads the stop flag only after a step, so one that is set leaves just this step."""
+        if getattr(self.model, _STOP_FLAGS[self.mode], False):
+            return 1
+        return (self._generation.batch_count(self._data) or sys.maxsize) - self.step
+
+    @property
+    def why_single(self) -> str:
+        """What keeps steps from being merged, as a sentence."""
+        if self.policy.need is Need.SINGLE_STEPS:
+            return f"The callback {self.policy.neediest} looks at each batch."
+        return self.why_not_driven or (self.batches.source.why_not_ahead if self.batches else "")
+
+    def outlook(self) -> Outlook:
+        batches, fit = self._generation.batch_count(self._data), self.fit or self
+        if batches is None:
+            return Outlook(self.serial, steps_planned=math.inf, why_single=self.why_single)
+        planned = fit._epochs_planned
+        per_call = self._generation.adapter.steps_per_execution(self.model)
+        sure, most = (
+            max(batches * epochs - self.step, 0) / per_call
+            for epochs in (min(fit._epochs_sure, planned), planned)
+        )
+        return Outlook(self.serial, sure, sure == most, most, self.why_single)
+
+    @property
+    def _epochs_planned(self) -> int:
+        """The running one included."""
+        params = getattr(self._callbacks, "params", None) or {}
+        return max(int(params.get("epochs") or 1) - self.epoch, 1) if self.mode == "train" else 1
+
+    def start_new_line(self) -> bool:
+        """Whether a message has to leave the progress bar's line, which is then forgotten."""
+        bar = getattr(getattr(self._callbacks, "_progbar", None), "progbar", None)
+        if not (getattr(bar, "_dynamic_display", False) and getattr(bar, "_prev_total_width", 0)):
+            return False
+        # The next redraw must not erase the message as if it were the old bar.
+        bar._prev_total_width = 0  # type: ignore[union-attr]
+        return True
+
+    # The hooks. Keras calls them directly, so each contains the guard's faults itself.
+
+    def _epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.epoch, self._next_draw = epoch, 0.0
+        self._hooks["on_epoch_begin"](epoch, logs)
+
+    def _batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.step = batch
+        if not self._next_draw:
+            self._next_draw = sys.float_info.min
+            try:
+                self._look_at_callbacks()
+            except Exception as error:
+                self.policy = Policy(Need.SINGLE_STEPS, "")
+                contain(error, self.note)
+        if self.policy.need >= Need.READS_LOGS:
+            self._begin(batch, logs)
+
+    def _look_at_callbacks(self) -> None:
+        """At the start of each epoch, since any hook may have added hooks or other callbacks."""
+        callbacks, api = self._callbacks, self._generation.adapter.api.callbacks
+        self.policy = hooks.policy_for(callbacks, self.mode, api)
+        if self._is_patched:
+            self.policy = Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
+        self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
+        if self._restore.get(self._async_flag):
+            # Handing each batch to another thread takes longer than a small model's step.
+            setattr(callbacks, self._async_flag, self.policy.need is Need.SINGLE_STEPS)
+
+    def _batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.policy.need >= Need.READS_LOGS:
+            self._end(batch, logs)
+        elif self.policy.need is Need.SHOWS_LOGS:
+            # Reading the logs waits for a GPU, so that is done for several steps at once.
+            self._unshown.append((batch, None if self.mode == "predict" else logs))
+            if (now := time.perf_counter()) >= self._next_draw:
+                unshown, self._unshown = self._unshown, []
+                self._next_draw = now + _SECONDS_BETWEEN_DRAWS
+                for each in unshown:
+                    self._end(*each)
+
+    def _after_batches(self, hook: str, *arguments: Any, **keywords: Any) -> None:
+        unshown, self._unshown = self._unshown, []
+        for each in unshown:
+            self._end(*each)
+        self._hooks[hook](*arguments, **keywords)
+        if hook != "on_epoch_end":
+            try:
+                self.end()
+            except Exception as error:
+                contain(error, self.note)

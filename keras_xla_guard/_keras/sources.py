@@ -1,0 +1,287 @@
+"""Batch sources. Each stands in for a dataset, and gives plain's batches in plain's order."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._faults import contain
+from keras_xla_guard._keras import pipelines
+from keras_xla_guard._keras.shuffling import Orders
+
+Tensors = list[tf.Tensor]
+# Larger batches are worth gathering on another thread, as Keras's pipeline does.
+_LARGEST_BATCH_BYTES = 4 << 20
+
+
+class Batches:
+    """One pass over a source. Looking ahead changes nothing; a step moves `position` on."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.position = source, 0
+        # The flat results of steps that have run ahead of their turn, and the trace that made them.
+        self.results: collections.deque[Any] = collections.deque()
+        self.shortcut: Any = None
+        # The batch that `next` has given last.
+        self.latest: Any = None
+
+    def __iter__(self) -> Batches:
+        return self
+
+    def __next__(self) -> Any:
+        raise NotImplementedError
+
+    def peek(self) -> Tensors:
+        """The batch at `position`. Raises `StopIteration`, or the error that it has met there."""
+        raise NotImplementedError
+
+    def count_alike(self, most: int) -> int:
+        """How many batches in a row, up to `most`, have the shapes of that at `position`."""
+        raise NotImplementedError
+
+    def stack(self, count: int, size: int) -> Tensors:
+        """The next `count` batches along a new first axis, with repeats to make up `size`."""
+        raise NotImplementedError
+
+
+class Source:
+    # Why batches cannot be read ahead of their steps, if they cannot.
+    why_not_ahead = ""
+
+    def __init__(self, element_spec: Any) -> None:
+        self.element_spec = element_spec
+        # The same for any two sources whose batches are nested and typed alike.
+        self.kind: Hashable = repr(element_spec)
+        self.nest: Callable[[Tensors], Any] = functools.partial(_nested, _packer(element_spec))
+        # The job that reads it. Without one, or where `job.is_driven` is false, Keras does.
+        self.job: Callable[[], Any] = lambda: None
+
+    def __iter__(self) -> Iterator[Any]:
+        job = self.job()
+        try:
+            if job is not None and job.is_driven():
+                job.batches = self._batches()
+                return job.batches
+        except tf.errors.OpError:
+            raise
+        except Exception as error:
+            contain(error, job.note)
+        return self._for_keras()
+
+    def _batches(self) -> Batches:
+        raise NotImplementedError
+
+    def _for_keras(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+
+class ArraySource(Source):
+    """Arrays, tensors and data frames, which need no `tf.data`."""
+
+    def __init__(
+        self,
+        arrays: Any,
+        batch_size: int,
+        orders: Callable[[], Orders | None],
+        passes: int,
+    ) -> None:
+        """`arrays` is a nest of dense tensors. Each iterator makes `passes` over their rows, in the
+        `orders` that it gets at its start, or else as they are.
+        """
+        tensors = [each for each in tf.nest.flatten(arrays) if each is not None]
+        self.arrays = [tf_internals.as_array(each) for each in tensors]
+        self.rows, self.batch_size = len(self.arrays[0]), batch_size
+        self.orders, self.passes = orders, passes
+        size = None if self.rows % batch_size else batch_size
+
+        def spec_of(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+            return (
+                None if tensor is None else tf.TensorSpec([size, *tensor.shape[1:]], tensor.dtype)
+            )
+
+        super().__init__(tf.nest.map_structure(spec_of, arrays))
+
+    @property
+    def is_worth_prefetching(self) -> bool:
+        batch_bytes = sum(each[: self.batch_size].nbytes for each in self.arrays)
+        return batch_bytes > _LARGEST_BATCH_BYTES and self.rows > 2 * self.batch_size
+
+    def _batches(self) -> Batches:
+        return _ArrayBatches(self)
+
+    def _for_keras(self) -> Iterator[Any]:
+        specs = tuple(each for each in tf.nest.flatten(self.element_spec) if each is not None)
+
+        def generate() -> Iterator[tuple[tf.Tensor, ...]]:
+            for batch in _ArrayBatches(self):
+                yield tuple(each for each in tf.nest.flatten(batch) if each is not None)
+
+        flat = tf.data.Dataset.from_generator(generate, output_signature=specs)
+        return iter(flat.map(tf.autograph.experimental.do_not_convert(lambda *t: self.nest([*t]))))
+
+
+class _ArrayBatches(Batches):
+    source: ArraySource
+
+    def __init__(self, source: ArraySource) -> None:
+        super().__init__(source)
+        self._per_pass = -(-source.rows // source.batch_size)
+        self._orders, self._pass = source.orders(), -1
+        self._order: np.ndarray | None = None
+
+    def __next__(self) -> Any:
+        if not self.results:
+            try:
+                self.latest = self.source.nest(self.peek())
+            except StopIteration:
+                raise
+            except Exception as error:
+                contain(error, self.source.job().note)
+                self.latest = self.source.nest(self.peek())
+        self.position += 1
+        return self.latest
+
+    def _start(self) -> int:
+        """The place of the next batch's first row in the order of its pass."""
+        current, batch = divmod(self.position, self._per_pass)
+        if current >= self.source.passes:
+            raise StopIteration
+        while self._orders is not None and self._pass < current:
+            self._order, self._pass = next(self._orders), self._pass + 1
+        return batch * self.source.batch_size
+
+    def peek(self) -> Tensors:
+        start = self._start()
+        rows = slice(start, start + self.source.batch_size)
+        take = operator.itemgetter(rows if self._order is None else self._order[rows])
+        return list(map(tf_internals.on_host, map(take, self.source.arrays)))
+
+    def count_alike(self, most: int) -> int:
+        return max(min((self.source.rows - self._start()) // self.source.batch_size, most), 1)
+
+    def stack(self, count: int, size: int) -> Tensors:
+        start, width = self._start(), self.source.batch_size
+        rows = start + np.arange(size * width).reshape(size, width) % (count * width)
+        rows = rows if self._order is None else self._order[rows]
+        return [tf_internals.on_host(each.take(rows, 0)) for each in self.source.arrays]
+
+
+class DatasetSource(Source):
+    """A `tf.data` pipeline of dense batches: the user's own, or Keras's around Python code."""
+
+    def __init__(self, dataset: Any, is_prefetched: bool) -> None:
+        """Where Keras itself `is_prefetched`, the script cannot rely on when a batch is read."""
+        super().__init__(dataset.element_spec)
+        self._dataset, self._is_prefetched = dataset, is_prefetched
+
+    @staticmethod
+    def can_read(dataset: Any) -> bool:
+        if not isinstance(dataset, tf.data.Dataset) or not tf_internals.is_synchronous():
+            return False
+        specs = tf.nest.flatten(dataset.element_spec)
+        return bool(specs) and all(type(each) is tf.TensorSpec for each in specs)
+
+    @functools.cached_property
+    def why_not_ahead(self) -> str:  # type: ignore[override]
+        if self._is_prefetched or pipelines.can_be_read_ahead(self._dataset):
+            return ""
+        return "The tf.data pipeline runs Python or reads a variable, so it is not read ahead."
+
+    def _batches(self) -> Batches:
+        return _DatasetBatches(self, self._dataset)
+
+    def _for_keras(self) -> Iterator[Any]:
+        return iter(self._dataset)
+
+
+class _DatasetBatches(Batches):
+    def __init__(self, source: DatasetSource, dataset: Any) -> None:
+        super().__init__(source)
+        # An error, or the end of the data, is raised only when its turn has come.
+        self._ahead: collections.deque[Tensors | Exception] = collections.deque()
+        self._first = 0
+        self._fetch = pipelines.batch_reader(dataset)
+
+    def __next__(self) -> Any:
+        try:
+            self.latest = self.source.nest(self.peek())
+        except (StopIteration, tf.errors.OpError):
+            raise
+        except Exception as error:
+            contain(error, self.source.job().note)
+            self.latest = self.source.nest(self.peek())
+        self.position += 1
+        return self.latest
+
+    def _look(self, distance: int) -> Tensors | Exception:
+        while self._first < self.position and self._ahead:
+            self._ahead.popleft()
+            self._first += 1
+        if distance == len(self._ahead):
+            try:
+                self._ahead.append(self._fetch())
+            except tf.errors.OutOfRangeError:
+                self._ahead.append(StopIteration())
+            except tf.errors.OpError as error:
+                self._ahead.append(error.with_traceback(None))
+        return self._ahead[distance]
+
+    def peek(self) -> Tensors:
+        batch = self._look(0)
+        if isinstance(batch, Exception):
+            self._ahead.popleft()
+            raise batch
+        return batch
+
+    def count_alike(self, most: int) -> int:
+        wanted = shapes_of(self.peek())
+        for distance in range(1, most):
+            batch = self._look(distance)
+            if isinstance(batch, Exception) or shapes_of(batch) != wanted:
+                return distance
+        return most
+
+    def stack(self, count: int, size: int) -> Tensors:
+        self._look(0)
+        batches: Any = itertools.cycle(itertools.islice(self._ahead, count))
+        columns = zip(*itertools.islice(batches, size), strict=True)
+        return [tf_internals.stack_on_host(list(column)) for column in columns]
+
+
+def shapes_of(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tf_internals.shape_tuple, tensors))
+
+
+def adopt(source: Source, job: Any) -> None:
+    """Weakly, since Keras keeps the source of its validation data on the model."""
+    source.job = weakref.ref(job)
+
+
+def _nested(pack: Callable[[Iterator[tf.Tensor]], Any], tensors: Tensors) -> Any:
+    return pack(iter(tensors))
+
+
+def _packer(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any]:
+    """A function that nests tensors as `spec` is nested, faster than `tf.nest` does."""
+    if type(spec) is tf.TensorSpec:
+        return next
+    if type(spec) is tuple:
+        parts = [_packer(each) for each in spec]
+        return lambda tensors: tuple([pack(tensors) for pack in parts])
+    if type(spec) is dict and all(type(name) is str for name in spec):
+        # `tf.nest` flattens a dict by its sorted keys, and keeps its own order.
+        named = [(name, _packer(spec[name])) for name in sorted(spec)]
+        return lambda tensors: {**spec, **{name: pack(tensors) for name, pack in named}}
+    leaves = tf.nest.flatten(spec)
+    return lambda tensors: tf.nest.pack_sequence_as(
+        spec, [None if leaf is None else next(tensors) for leaf in leaves]
+    )
