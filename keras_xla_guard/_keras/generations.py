@@ -81,7 +81,9 @@ class Generation:
             return source
         if not DatasetSource.can_read(dataset):
             return None
-        return DatasetSource(dataset, is_prefetched=kind != "TFDatasetAdapter")
+        count = data.data_adapter.num_batches
+        is_read_whole = count is not None and data.steps_per_epoch in (None, count)
+        return DatasetSource(dataset, kind != "TFDatasetAdapter", is_read_whole)
 
     def array_source(self, adapter: Any) -> ArraySource | None:
         is_sharded = getattr(adapter, "_num_data_shards", 1) > 1
@@ -177,7 +179,10 @@ class Keras2(Generation):
     def source_of(self, data: Any) -> Source | None:
         dataset = getattr(data, self.dataset_attribute)
         is_users = type(data._adapter).__name__ in ("DatasetAdapter", "DatasetCreatorAdapter")
-        return DatasetSource(dataset, not is_users) if DatasetSource.can_read(dataset) else None
+        if not DatasetSource.can_read(dataset):
+            return None
+        is_read_whole = data._adapter.get_size() == (data.inferred_steps or -1)
+        return DatasetSource(dataset, not is_users, is_read_whole)
 
     def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
         """One iterator serves all epochs, and its kernel draws a new order for each."""

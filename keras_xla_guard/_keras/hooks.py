@@ -46,7 +46,7 @@ def policy_for(callbacks: Any, mode: str, api: Any) -> Policy:
 
 def _need_of(callback: Any, names: list[str], api: Any) -> Need:
     hooks, kind = [getattr(callback, name, None) for name in names], type(callback)
-    if all(_is_written_in(hook, api.Callback) for hook in hooks):
+    if all(_is_written_in(hook, api.Callback, Callback.__base__) for hook in hooks):
         return Need.NOTHING
     if not all(_is_written_in(hook, api.Callback, kind) for hook in hooks):
         return Need.SINGLE_STEPS

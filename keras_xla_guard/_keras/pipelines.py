@@ -12,6 +12,8 @@ import tensorflow as tf
 from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.ir import VARIABLE_READS
 
+_USUAL_BUFFER = 2
+
 
 def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
     """Starts an iterator over dense batches, and takes each with one op, as flat tensors."""
@@ -25,6 +27,15 @@ def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
     )
     reader.iterator = iterator  # type: ignore[attr-defined]
     return reader
+
+
+def with_a_shallow_buffer(dataset: Any) -> Any:
+    """Keras's pipeline around Python code, with the buffer that it has under single steps.
+
+    Blocks drain a buffer that tunes itself, and so make it grow. None for any other pipeline.
+    """
+    is_prefetch = type(dataset).__name__ == "_PrefetchDataset"
+    return dataset._input_dataset.prefetch(_USUAL_BUFFER) if is_prefetch else None
 
 
 def can_be_read_ahead(dataset: Any) -> bool:

@@ -178,9 +178,15 @@ class _ArrayBatches(Batches):
 class DatasetSource(Source):
     """A `tf.data` pipeline of dense batches: the user's own, or Keras's around Python code."""
 
-    def __init__(self, dataset: Any, is_prefetched: bool) -> None:
-        """Where Keras itself `is_prefetched`, the script cannot rely on when a batch is read."""
+    def __init__(self, dataset: Any, is_prefetched: bool, is_read_whole: bool = True) -> None:
+        """Where Keras itself `is_prefetched`, the script cannot rely on when a batch is read.
+
+        Unless each epoch `is_read_whole`, it can still tell how many were read past an epoch's end.
+        """
         super().__init__(dataset.element_spec)
+        if is_prefetched and not is_read_whole:
+            shallow = pipelines.with_a_shallow_buffer(dataset)
+            dataset, is_prefetched = (dataset, False) if shallow is None else (shallow, True)
         self._dataset, self._is_prefetched = dataset, is_prefetched
 
     @staticmethod
