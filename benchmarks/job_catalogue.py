@@ -8,7 +8,7 @@ import dataclasses
 @dataclasses.dataclass(frozen=True)
 class Job:
     name: str
-    # A function of `benchmarks.job_scripts`.
+    # A function of `benchmarks.job_scripts` or `benchmarks.ordinary_scripts`.
     script: str
     description: str
     contenders: tuple[str, ...] = ("unguarded", "guard")
@@ -19,6 +19,9 @@ class Job:
 
 
 JOBS = (
+    Job("house-prices", "house_prices", "A regression on arrays, with validation and a bar"),
+    Job("bandit", "contextual_bandit", "60 rounds of `predict` and `fit` on one row"),
+    Job("signals", "generated_signals", "A classifier on a generator, with `TerminateOnNaN`"),
     Job("train-on-batch", "train_on_batch", "40 calls of `train_on_batch`"),
     Job("many-lengths", "many_lengths", "1,200 steps with 56 sequence lengths"),
     Job("cnn-folds", "cnn_folds", "Five folds of a CNN"),

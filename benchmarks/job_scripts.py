@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from benchmarks import workloads
+from benchmarks import ordinary_scripts, workloads
 from benchmarks.job_catalogue import JOBS
 
 
@@ -161,7 +161,10 @@ def main(name: str, contender: str, cache: str = "") -> None:
         wrap = keras_xla_guard.guard
         if cache:
             keras_xla_guard.enable_cache(cache)
-    globals()[job.script](Switches(wrap, jit_compile=contender == "stock-xla"))
+    if hasattr(ordinary_scripts, job.script):
+        getattr(ordinary_scripts, job.script)(wrap)
+    else:
+        globals()[job.script](Switches(wrap, jit_compile=contender == "stock-xla"))
     print(json.dumps({"start": start}))
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_xla_guard._build.executable import Executable, compile_step
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._options import Options
-from keras_xla_guard._run.trace import Trace, current_target
+from keras_xla_guard._runtime.trace import Trace, current_target
 
 
 def plan(concrete: Any, batch: tf.Tensor) -> Executable:

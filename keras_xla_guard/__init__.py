@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from keras_xla_guard._entry.outside import outside_compilation
     from keras_xla_guard._report.report import StrictModeError
 
-__version__ = "0.4.5"
+__version__ = "0.5.0"
 __all__ = [
     "StrictModeError",
     "XlaGuard",

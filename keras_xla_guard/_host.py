@@ -6,11 +6,35 @@ import contextlib
 import ctypes
 import functools
 import os
+import pathlib
 import platform
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def resident_bytes() -> int:
+    return _kibibytes("/proc/self/status", "VmRSS", 0) << 10
+
+
+def free_bytes() -> int:
+    """What this process could still take. Where the system does not tell, there is no limit."""
+    limits = [_kibibytes("/proc/meminfo", "MemAvailable", 1 << 50) << 10]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()) - resident_bytes())
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit - (_kibibytes("/proc/self/status", "VmSize", 0) << 10))
+    return min(limits)
+
+
+def _kibibytes(path: str, name: str, default: int) -> int:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8") as lines:
+        return next((int(line.split()[1]) for line in lines if line.startswith(name)), default)
+    return default
 
 
 def release_freed_memory() -> None:

@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -10,6 +11,9 @@ from support import forget_this_process  # noqa: E402
 from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
 from keras_xla_guard._rewrite import registry  # noqa: E402
+from keras_xla_guard._runtime import background, session  # noqa: E402
+from keras_xla_guard._schedule import bets, events, routes  # noqa: E402
+from keras_xla_guard._schedule.ledger import Ledger  # noqa: E402
 
 # Before any op runs: the tests of placement and of tf.distribute need several devices.
 tf.config.set_logical_device_configuration(
@@ -57,3 +61,39 @@ def miscompile(monkeypatch):
         monkeypatch.setitem(registry._RULES, op, [wrong])
 
     return install
+
+
+@pytest.fixture
+def every_job_is_long(monkeypatch):
+    """Any work that is expected to save time is done, and the scheduler sees every step."""
+    monkeypatch.setattr(bets, "_steps_expected", lambda state: 1e12)
+    monkeypatch.setattr(Ledger, "can_afford", lambda *arguments: True)
+    monkeypatch.setattr(routes, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(routes, "_SHARE_OF_THE_AGE", 0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Seconds per step, by variant. It also lists the variants that were timed.
+
+    Work on the other thread ends within its step, and takes 0.3 s.
+    """
+    seconds, timed, advance, submit = {}, [], session.advance, background.submit
+
+    def with_other_times(state, event):
+        if isinstance(event, events.StepTimed):
+            timed.append(event.variant)
+            event = event._replace(seconds=seconds.get(event.variant, 1), waited=0)
+        elif isinstance(event, events.Planned | events.WorkDone):
+            event = event._replace(seconds=0.3)
+        return advance(state, event)
+
+    def finish_within_the_step(work):
+        future = submit(work)
+        concurrent.futures.wait([future])
+        return future
+
+    monkeypatch.setattr(session, "advance", with_other_times)
+    monkeypatch.setattr(background, "submit", finish_within_the_step)
+    monkeypatch.setattr(background, "is_busy", lambda: False)
+    return seconds, timed

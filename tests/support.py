@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard import guard, report
-from keras_xla_guard._cache import forms
-from keras_xla_guard._choose import memory
+from keras_xla_guard._cache import forms, plans
 from keras_xla_guard._compat.tf_internals import as_array
+from keras_xla_guard._schedule.ledger import LEDGER, Ledger
 
 # Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
 RETREATS = {"guard-fault", "region-plain", "compile-error", "wrong-result"}
@@ -159,8 +159,9 @@ def run_python(code, *arguments, status=0, **environment):
 
 def forget_this_process():
     """What earlier models have taught the guard, as if the process were new."""
-    for each in (memory._in_process, memory._architectures, memory._accounts, forms._in_process):
+    for each in (plans._in_process, plans._architectures, forms._in_process):
         each.clear()
+    vars(LEDGER).update(vars(Ledger()))
 
 
 def train_until(model, finding, train):

@@ -24,7 +24,7 @@ from keras_xla_guard._graph.evaluate import run_node
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.plan import Policy, RegionPlan
 from keras_xla_guard._rewrite.prepare import prepare
-from keras_xla_guard._run.trace import current_target
+from keras_xla_guard._runtime.trace import current_target
 from keras_xla_guard._trace.importer import import_graph
 
 

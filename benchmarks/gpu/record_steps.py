@@ -23,7 +23,7 @@ from keras_xla_guard._graph.evaluate import run_node
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import RegionPlan
-from keras_xla_guard._run.trace import Trace
+from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trace.importer import import_graph
 
 _MOST_FLOATS_CARRIED = 4096

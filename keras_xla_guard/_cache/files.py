@@ -2,11 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import pathlib
 import secrets
 
 _CHECKSUM_BYTES = 32
+MOST_BYTES = 2 << 30
+# Only what the guard has written, since the folder may hold the user's files too.
+_OWN_FILES = (
+    "[0-9a-f]" * 32 + ".json",
+    "code-[0-9]/*/*/*.pb",
+    "regions-[0-9]/*/" + "[0-9a-f]" * 64,
+)
+
+
+@functools.cache
+def trim(folder: str) -> None:
+    """Once in a process, deletes the files that were read or written longest ago, to the limit."""
+    with contextlib.suppress(OSError):  # Another process may be trimming it.
+        own = {p: p.stat() for each in _OWN_FILES for p in pathlib.Path(folder).glob(each)}
+        excess = sum(status.st_size for status in own.values()) - MOST_BYTES
+        for path in sorted(own, key=lambda each: max(own[each].st_atime, own[each].st_mtime)):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= own[path].st_size
 
 
 def write_atomically(path: pathlib.Path, content: bytes) -> None:

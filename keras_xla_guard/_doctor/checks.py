@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.target import uses_tf32
 from keras_xla_guard._entry.api import guard, report
-from keras_xla_guard._run.trace import current_target
+from keras_xla_guard._runtime.trace import current_target
 from keras_xla_guard._trial.availability import check_installation
 
 _STEPS, _ROUNDS, _STEPS_PER_ROUND = 4, 5, 20

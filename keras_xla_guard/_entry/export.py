@@ -27,9 +27,9 @@ from keras_xla_guard._report import text
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report, StrictModeError
-from keras_xla_guard._run import reports
-from keras_xla_guard._run.event_log import EventLog
-from keras_xla_guard._run.step import Step
+from keras_xla_guard._runtime import reports
+from keras_xla_guard._runtime.event_log import EventLog
+from keras_xla_guard._runtime.step import Step
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,9 +19,9 @@ from keras_xla_guard._faults import RefusedModel, contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import StepKind
-from keras_xla_guard._run import user_errors
-from keras_xla_guard._run.guarded_function import GuardedFunction
-from keras_xla_guard._run.step import Step, Unguarded
+from keras_xla_guard._runtime import user_errors
+from keras_xla_guard._runtime.guarded_function import GuardedFunction
+from keras_xla_guard._runtime.step import Step, Unguarded
 from keras_xla_guard._trace import layers, markers, strategies
 from keras_xla_guard._trace.scan import scan
 
@@ -162,9 +163,11 @@ def _tracing(guard: GuardedFunction, scope: Scope) -> Iterator[None]:
         with scope():
             yield
         return
+    start = time.perf_counter()
     try:
         with scope(), layers.noting_layers():
             yield
+        guard.tracing_seconds = time.perf_counter() - start
     except (StopIteration, RefusedModel):
         raise
     except Exception as error:

@@ -20,8 +20,9 @@ from keras_xla_guard._keras.jobs import MODES
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
-from keras_xla_guard._run.guarded_function import GuardedFunction
-from keras_xla_guard._run.step import Step, Unguarded
+from keras_xla_guard._report.time_spent import TimeSpent
+from keras_xla_guard._runtime.guarded_function import GuardedFunction
+from keras_xla_guard._runtime.step import Step, Unguarded
 
 STEPS = ("train", "test", "predict")
 # keras-hub's models make one more function, in the same way.
@@ -45,9 +46,11 @@ class ModelGuard:
     def applies_to(self, model: Any) -> bool:
         return not (self.options.is_off or unsupported_situation(model))
 
-    def end_job(self) -> None:
+    def end_job(self, step: str, spent: TimeSpent | None) -> None:
         for guard in list(self.steps.values()):
             guard.end_job()
+        if spent is not None and step in self.steps:
+            self.steps[step].note_time(spent)
 
     def reports(self) -> tuple[FunctionReport, ...]:
         each = [self.general, *(self.steps[step] for step in _EVERY_STEP if step in self.steps)]
@@ -124,7 +127,7 @@ class _Maker:
     def _start_job(self, call: methods.Call | None) -> None:
         if call is not None:
             job = methods.start_job(call, self.state.general.note)
-            job.at_end = self.state.end_job
+            job.at_end = functools.partial(self.state.end_job, self._step)
             self._running.set(job)
             if isinstance(driver := getattr(call.model, f"{self._step}_function"), StepDriver):
                 driver.running.set(job)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import dry_calls
 from keras_xla_guard._diagnose.target import Target, complete_device, is_present
-from keras_xla_guard._run.trace import current_target
+from keras_xla_guard._runtime.trace import current_target
 
 _DEVICE = re.compile(r"/?(?:device:)?(CPU|GPU)(?::(\d+))?", re.IGNORECASE)
 # TensorFlow keeps variables of these types on the host.

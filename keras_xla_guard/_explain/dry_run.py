@@ -22,10 +22,10 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report
-from keras_xla_guard._run import reports
-from keras_xla_guard._run.state import SessionState
-from keras_xla_guard._run.step import Step, Unguarded
-from keras_xla_guard._run.trace import TooLargeError, Trace
+from keras_xla_guard._runtime import reports
+from keras_xla_guard._runtime.step import Step, Unguarded
+from keras_xla_guard._runtime.summary import Summary
+from keras_xla_guard._runtime.trace import TooLargeError, Trace
 from keras_xla_guard._trial.made_up_inputs import made_up_inputs
 from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.verify import Decision, Depth, Request, Verdict, verify_and_mend
@@ -103,7 +103,15 @@ def _examination(
         detail = f"TensorFlow said: {errors.gist(verdict.plain_error)}"
         findings.append(Finding("example-fails", detail=detail))
     seconds = time.perf_counter() - start
-    state = SessionState(executable, verdict.history, None, tuple(findings), (), seconds)
+    state = Summary(
+        executable,
+        verdict.history,
+        None,
+        tuple(findings),
+        (),
+        seconds,
+        plain_can_run=not verdict.is_unverified,
+    )
     report = reports.report_of(step.blank_report(), state, options)
     is_verified = report.verified and verdict.decision is Decision.APPROVED
     report = dataclasses.replace(report, verified=is_verified)

@@ -34,3 +34,12 @@ def is_harmless(node: Node) -> bool:
     if node.op in PYTHON_CALLS or is_pipeline(node.op) or is_collective(node.op):
         return False
     return not node.has_effect or node.op in _CHECKS or node.op in _TABLE_READS
+
+
+def orders_arithmetic(earlier: Node, later: Node) -> bool:
+    """Whether such a control edge is the user's. TensorFlow's own lead from stateful ops."""
+    pure = [
+        node for node in (earlier, later) if node.inputs and not (node.is_stateful or node.bodies)
+    ]
+    are_floats = len(pure) == 2 and all(node.dtypes and node.dtypes[0].is_floating for node in pure)
+    return are_floats and later.inputs[0].dtype.is_floating

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
@@ -20,3 +22,9 @@ def new_variable(content: tf.Tensor, device: str) -> tf.Tensor:
         )
         tf.raw_ops.AssignVariableOp(resource=handle, value=content)
     return handle
+
+
+def assign(handle: tf.Tensor, content: Any) -> None:
+    """The content may have another shape than the variable had."""
+    with tf.device(handle.device):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.convert_to_tensor(content))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from keras_xla_guard._graph import op_types
-from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value
+from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value, written_handles
 
 _LARGE_TABLE = 1 << 18
 _BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "VariableShape")
@@ -44,6 +44,13 @@ def copyable_variables(graph: Graph) -> dict[int, tf.DType]:
     return {
         i: each for i, each in dtypes if each is not None and Value(graph.args[i]) not in tables
     }
+
+
+def snapshot_variables(graph: Graph) -> dict[int, tf.DType]:
+    """Those, and the tables that `graph` only reads, since another step may write them."""
+    written, dtypes = written_handles(graph.nodes), variable_dtypes(graph).items()
+    read = {i: each for i, each in dtypes if each and Value(graph.args[i]) not in written}
+    return {**read, **copyable_variables(graph)}
 
 
 def large_tables(graph: Graph) -> set[Value]:

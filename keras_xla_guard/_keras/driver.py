@@ -10,15 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._choose.budget import Outlook
 from keras_xla_guard._compat import function_hooks
 from keras_xla_guard._compat.shortcuts import Shortcut, Shortcuts
 from keras_xla_guard._faults import contain
+from keras_xla_guard._keras.clock import Clock
 from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.jobs import Job
 from keras_xla_guard._keras.sources import Batches, Source, Tensors, shapes_of
-from keras_xla_guard._run.guarded_function import GuardedFunction
-from keras_xla_guard._run.merger import Upcoming
+from keras_xla_guard._runtime.guarded_function import GuardedFunction
+from keras_xla_guard._runtime.step import Upcoming
+from keras_xla_guard._schedule.events import Outlook
 
 
 class RunningJob(threading.local):
@@ -113,6 +114,9 @@ class StepDriver:
     def _prepare(self, batches: Batches) -> tuple[Callable[[], Any] | None, Exception | None]:
         """The call that makes the next step, unless a block has made it, or else the error."""
         source = batches.source
+        job = source.job()
+        clock = job.clock if job else Clock()
+        clock.calls, clock.waited = clock.calls + 1, 0.0
         try:
             tensors = batches.peek()
         except (StopIteration, tf.errors.OpError) as error:
@@ -125,15 +129,16 @@ class StepDriver:
         nest = (lambda flat: [source.nest(flat)]) if self._takes_a_list else source.nest
         shortcut = shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
         if shortcut is None:
-            return functools.partial(function, nest(tensors)), None
-        job = source.job()
+            return functools.partial(
+                clock.in_a_step, functools.partial(function, nest(tensors)), True
+            ), None
         # Without the place of the loss among the results, a block could not stop at a NaN.
         if job and not job.why_single and (shortcut.names or not job.policy.stops_at_nan):
             try:
-                self._run_block(job, batches, shortcut, tensors)
+                clock.in_a_step(functools.partial(self._run_block, job, batches, shortcut, tensors))
             except tf.errors.OpError as error:
                 return None, error
-        return shortcut.bind(tensors), None
+        return functools.partial(clock.in_a_step, shortcut.bind(tensors)), None
 
     def _function_for(self, source: Source) -> tuple[Any, Shortcuts]:
         if source.kind not in self._on_batch:

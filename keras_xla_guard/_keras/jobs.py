@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import sys
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._choose.budget import Outlook
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras import hooks
+from keras_xla_guard._keras.clock import Clock
 from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.hooks import Need, Policy
-from keras_xla_guard._keras.sources import Batches
+from keras_xla_guard._keras.sources import ArraySource, Batches
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.time_spent import TimeSpent
+from keras_xla_guard._schedule.events import Outlook
 
 # For each of Keras's loops: the word in the names of its hooks and its function, and its stop flag.
 MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
+_METHODS = {mode: method for method, mode in MODES.items()}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 # A progress bar redraws no more often.
 _SECONDS_BETWEEN_DRAWS = 0.05
@@ -44,12 +46,13 @@ class Job:
         self._data, self._callbacks, self._generation = data, callbacks, generation
         self.fit = _fits.get(id(callbacks)) if mode != "train" else None
         self.serial: int = self.fit.serial if self.fit else next(_serials)
+        self.clock: Clock = self.fit.clock if self.fit else Clock()
         self.step = self.epoch = 0
         self.policy = Policy(Need.SINGLE_STEPS, "")
         # Set by whoever starts the job.
         self.is_driven: Callable[[], bool] = bool
         self.why_not_driven = ""
-        self.at_end: Callable[[], object] = bool
+        self.at_end: Callable[[TimeSpent | None], object] = bool
         self.batches: Batches | None = None
         # Keras's own hooks, and the logs that a progress bar has not had yet.
         self._hooks: dict[str, Any] = {}
@@ -72,21 +75,32 @@ class Job:
         # A list that the user has passed again may still have the hooks of a job that has failed.
         if isinstance(left := getattr(vars(callbacks).get(next(iter(ours))), "__self__", 0), Job):
             left.end()
-        self._hooks = {name: getattr(callbacks, name) for name in ours}
+        timed = self.clock.in_callbacks
+        self._hooks = {name: functools.partial(timed, getattr(callbacks, name)) for name in ours}
         self._begin, self._end = (self._hooks[name] for name in itertools.islice(ours, 2))
         self._is_patched = not vars(callbacks).keys().isdisjoint(itertools.islice(ours, 2))
         self._async_flag = f"_async_{mode}"
         self._restore = {name: vars(callbacks).get(name) for name in (*ours, self._async_flag)}
         vars(callbacks).update(ours)
 
-    def end(self) -> None:
-        restore, self._restore, self.batches = self._restore, {}, None
+    def read(self, batches: Batches | None) -> None:
+        """Ends the pass over the data that is under way, and starts the next."""
+        if self.batches is not None:
+            self.clock.credit(self.batches.position, isinstance(self.batches.source, ArraySource))
+        self.batches = batches
+
+    def end(self, is_complete: bool = False) -> None:
+        spent = None
+        if is_complete and self.fit is None and not self.why_not_driven:
+            spent = self.clock.time_spent(_METHODS[self.mode], self.why_single)
+        restore, self._restore = self._restore, {}
+        self.read(None)
         for name, value in restore.items():
             vars(self._callbacks).pop(name, None)
             if value is not None:
                 setattr(self._callbacks, name, value)
         if restore and self.fit is None:
-            self.at_end()
+            self.at_end(spent)
 
     @property
     def is_running(self) -> bool:
@@ -109,14 +123,14 @@ class Job:
     def outlook(self) -> Outlook:
         batches, fit = self._generation.batch_count(self._data), self.fit or self
         if batches is None:
-            return Outlook(self.serial, steps_planned=math.inf, why_single=self.why_single)
+            return Outlook(self.serial, why_single=self.why_single, waited=self.clock.waited)
         planned = fit._epochs_planned
         per_call = self._generation.adapter.steps_per_execution(self.model)
         sure, most = (
             max(batches * epochs - self.step, 0) / per_call
             for epochs in (min(fit._epochs_sure, planned), planned)
         )
-        return Outlook(self.serial, sure, sure == most, most, self.why_single)
+        return Outlook(self.serial, sure, most, self.why_single, self.clock.waited)
 
     @property
     def _epochs_planned(self) -> int:
@@ -181,6 +195,6 @@ class Job:
         self._hooks[hook](*arguments, **keywords)
         if hook != "on_epoch_end":
             try:
-                self.end()
+                self.end(is_complete=True)
             except Exception as error:
                 contain(error, self.note)

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import operator
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -69,7 +70,7 @@ class Source:
         job = self.job()
         try:
             if job is not None and job.is_driven():
-                job.batches = self._batches()
+                job.read(self._batches())
                 return job.batches
         except tf.errors.OpError:
             raise
@@ -214,7 +215,7 @@ class _DatasetBatches(Batches):
         super().__init__(source)
         # An error, or the end of the data, is raised only when its turn has come.
         self._ahead: collections.deque[Tensors | Exception] = collections.deque()
-        self._first = 0
+        self._first, self._clock = 0, source.job().clock
         self._fetch = pipelines.batch_reader(dataset)
 
     def __next__(self) -> Any:
@@ -233,12 +234,16 @@ class _DatasetBatches(Batches):
             self._ahead.popleft()
             self._first += 1
         if distance == len(self._ahead):
+            start = time.perf_counter()
             try:
                 self._ahead.append(self._fetch())
             except tf.errors.OutOfRangeError:
                 self._ahead.append(StopIteration())
             except tf.errors.OpError as error:
                 self._ahead.append(error.with_traceback(None))
+            seconds = time.perf_counter() - start
+            self._clock.input += seconds
+            self._clock.waited += seconds
         return self._ahead[distance]
 
     def peek(self) -> Tensors:

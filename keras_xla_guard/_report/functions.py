@@ -7,6 +7,7 @@ import enum
 from typing import Any
 
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.time_spent import TimeSpent
 
 
 class StepKind(enum.Enum):
@@ -67,6 +68,8 @@ class FunctionReport:
     is_users_function: bool = False
     # Whether it tells what would happen, since no step has run.
     is_dry_run: bool = False
+    # Of the latest job that was long enough to speak of.
+    time: TimeSpent | None = None
 
     @property
     def regions(self) -> int:
@@ -93,6 +96,7 @@ class FunctionReport:
             "stages": [_with_lists(stage) for stage in self.stages],
             "layers": [_with_lists(layer) for layer in self.layers],
             "timings": [_with_lists(timing) for timing in self.timings],
+            "time": self.time and _with_lists(self.time),
         }
 
 

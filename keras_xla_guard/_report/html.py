@@ -10,6 +10,7 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport, Stage, Timing
 from keras_xla_guard._report.html_style import PAGE_STYLE, STYLE
 from keras_xla_guard._report.html_tags import Markup, folded, tag
+from keras_xla_guard._report.time_spent import TimeSpent
 
 _MOST_STAGES = 18
 _MOST_PLACES = 3
@@ -36,6 +37,7 @@ def page(functions: Sequence[FunctionReport]) -> str:
 
 def _section(function: FunctionReport) -> str:
     layers, verdicts = html_layers.layers(function), _timings(function.timings)
+    verdicts += _time_spent(function.time) if function.time else []
     if function.findings:
         groups = text.grouped(function.findings)
         verdicts += [tag("h3", "Findings"), *(_finding(function, alike) for alike in groups)]
@@ -155,3 +157,14 @@ def _timings(timings: Sequence[Timing]) -> list[str]:
         milliseconds = tag("span", f"{timing.seconds_per_step * 1000:,.2f} ms")
         rows.append(tag("div", name, bar, milliseconds, kind="timing"))
     return [tag("h3", "Time for one step"), *rows]
+
+
+def _time_spent(spent: TimeSpent) -> list[str]:
+    rows = []
+    for name, seconds in spent.parts.items():
+        bar = tag("span", kind="bar note", style=f"width: {seconds / spent.total:.1%}")
+        rows.append(
+            tag("div", tag("span", name), bar, tag("span", f"{seconds:,.1f} s"), kind="timing")
+        )
+    heading = tag("h3", f"Where the {spent.total:,.1f} s of {spent.job} went")
+    return [heading, *rows, tag("p", f"{spent.verdict} {spent.advice}", kind="faint")]

@@ -118,6 +118,7 @@ def function_in_full(function: FunctionReport) -> str:
     parts = [PREFIX + headline(function)]
     if function.regions and not function.verified:
         parts[0] += f" Planned for a {function.device}, and not verified against the plain graph."
+    parts += [printable(str(function.time))] if function.time else []
     parts += [in_full(function, findings) for findings in grouped(function.findings)]
     return "\n\n".join(parts)
 

@@ -29,6 +29,7 @@ _SAFE = frozenset(
 _GIVEN = ("ReadVariableOp", "Const")
 # Smaller tensors are joined, since each reduction is a kernel of its own.
 _LARGEST_JOINED = 4096
+_SMALLER_FACTORS = 8
 
 
 def check_finite(graph: Graph, context: Context) -> None:
@@ -102,6 +103,8 @@ class _Checker:
         # An embedding's gradient is far smaller before this op, which also drops any padding.
         if node.op == "UnsortedSegmentSum" and not self._has_padding:
             return node.inputs
+        if _is_an_outer_product(node) and not self._has_padding:
+            return node.inputs
         if self._is_a_fork(node):
             return None
         if node.op in _SAFE or (node.op == "Sqrt" and self._signs.is_not_negative(node.inputs[0])):
@@ -147,6 +150,16 @@ class _Checker:
         total = builder.value("AddN", [builder.value("Sum", each, axis) for each in totals])
         builder.node("Assert", builder.value("Equal", total, zero), [zero])
         self._graph.tidy()
+
+
+def _is_an_outer_product(node: Node) -> bool:
+    """A kernel's gradient for a small batch. Checked by its factors, it need not exist until the
+    flag is known, so that XLA never holds the gradients of all kernels at once.
+    """
+    if node.op != "MatMul" or not node.origin.is_gradient or node.dtypes != [tf.float32]:
+        return False
+    *factors, product = (value.shape.num_elements() for value in (*node.inputs, Value(node)))
+    return all([*factors, product]) and _SMALLER_FACTORS * sum(factors) <= product
 
 
 def _real_parts(builder: Builder, values: Iterable[Value]) -> Iterator[Value]:

@@ -18,6 +18,7 @@ from keras_xla_guard._rewrite.finite import check_finite
 from keras_xla_guard._rewrite.folding import shield_costly_constants
 from keras_xla_guard._rewrite.invariants import pass_invariants_to_gradients
 from keras_xla_guard._rewrite.loop_products import multiply_after_loops
+from keras_xla_guard._rewrite.order import keep_users_order
 from keras_xla_guard._rewrite.padding import pad_sizes
 from keras_xla_guard._rewrite.parameters import lift_rates, lift_seeds
 from keras_xla_guard._rewrite.pooling_bounds import bound_pooled_values
@@ -91,6 +92,7 @@ PASSES: tuple[Pass, ...] = (
     shield_costly_constants,
     lift_rates,
     merge_duplicates,
+    keep_users_order,
     # Every pass above may add checks, and the one below needs their flag.
     fold_checks,
     settle_variables,

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import attributes, tf_internals
 from keras_xla_guard._graph import effects
 from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.effects import orders_arithmetic
 from keras_xla_guard._graph.ir import (
     ARGUMENT,
     BRANCHES,
@@ -143,8 +144,8 @@ class _Importer:
             graph.nodes.append(node)
             return node.outputs, awaited if self._keeps_every_order else []
         if not node.is_stateful and node.op != "NoOp" and not self._keeps_every_order:
-            # Between pure ops a control edge is only a hint about memory.
-            node.controls = [control for control in node.controls if _matters(control)]
+            # Between pure ops a control edge is only a hint about memory, which floats take.
+            node.controls = [c for c in node.controls if _matters(c) or orders_arithmetic(c, node)]
         if _is_alias(node):
             producers = [value.node for value in node.inputs if value.node.op != ARGUMENT]
             return node.inputs, producers + node.controls

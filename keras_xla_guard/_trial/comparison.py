@@ -59,7 +59,7 @@ class Digest:
     not_finite_places: bytes = b""
 
     @classmethod
-    def of(cls, tensor: tf.Tensor, before: tf.Tensor | None = None) -> Digest:
+    def of(cls, tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None = None) -> Digest:
         shape = tuple(tensor.shape)
         if tensor.dtype in (tf.resource, tf.variant):
             return cls(shape, np.zeros(0, bool))
@@ -69,7 +69,7 @@ class Digest:
             numbers, floor = _wide(tensor), 0.0
             odd = numbers[~np.isfinite(numbers)].real
             not_finite = frozenset(np.unique(np.nan_to_num(np.sign(odd))).astype(int).tolist())
-            if before is not None and before.shape == tensor.shape:
+            if before is not None and tuple(before.shape) == shape:
                 # An infinity that stays is no change.
                 change = np.where(numbers == _wide(before), 0, numbers - _wide(before))
                 floor = (
@@ -114,7 +114,7 @@ class Digest:
 
 def _wide(tensor: tf.Tensor) -> np.ndarray:
     numbers = as_array(tensor).ravel()
-    return numbers.astype(np.float32) if tensor.dtype.size < 4 else numbers
+    return numbers.astype(np.float32) if numbers.itemsize < 4 else numbers
 
 
 def _sketch(numbers: np.ndarray) -> np.ndarray:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
-from keras_xla_guard._graph.handles import new_variable, read
+from keras_xla_guard._graph.handles import assign, new_variable, read
 from keras_xla_guard._trial.comparison import Digest
+
+_may_borrow = contextvars.ContextVar("may_borrow", default=False)
+Call = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 class Copies:
@@ -33,3 +39,63 @@ class Copies:
         """Those of `outputs`, and then of the change in each variable."""
         changes = [Digest.of(self.after(index), old) for index, old in self.before.items()]
         return [Digest.of(output) for output in outputs] + changes
+
+
+@contextlib.contextmanager
+def borrowing(is_allowed: bool) -> Iterator[None]:
+    """Lets `try_out` use the real variables, where memory is short and no step can be running."""
+    token = _may_borrow.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_borrow.reset(token)
+
+
+def is_borrowing() -> bool:
+    return _may_borrow.get()
+
+
+def try_out(
+    call: Call,
+    inputs: list[tf.Tensor],
+    written: Mapping[int, tf.DType],
+    changed: Mapping[int, tf.DType] | None = None,
+    change: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+) -> tuple[list[tf.Tensor], list[Digest]]:
+    """Returns the outputs of `call` and the digests of all that it does, and undoes that.
+
+    It sees the `changed` variables as `change` makes them.
+    """
+    inputs, changed = list(inputs), changed or {}
+    if not is_borrowing():
+        for index, dtype in changed.items():
+            inputs[index] = new_variable(change(read(inputs[index], dtype)), inputs[index].device)
+        copies = Copies(inputs, written)
+        outputs = call(copies.inputs)
+        return outputs, copies.digests(outputs)
+    # XLA and plain update a variable in place only while nothing else refers to its memory.
+    saved = {i: np.array(read(inputs[i], dtype)) for i, dtype in {**written, **changed}.items()}
+    try:
+        for index, dtype in changed.items():
+            assign(inputs[index], change(read(inputs[index], dtype)))
+        before = {
+            i: np.array(read(inputs[i], written[i])) if i in changed else saved[i] for i in written
+        }
+        outputs = call(inputs)
+        changes = [Digest.of(read(inputs[i], written[i]), old) for i, old in before.items()]
+        return outputs, [*map(Digest.of, outputs), *changes]
+    finally:
+        try:
+            _put_back(inputs, saved)
+        finally:
+            _put_back(inputs, saved)  # Not even Ctrl-C may leave a variable changed.
+
+
+def _put_back(inputs: list[tf.Tensor], saved: dict[int, np.ndarray]) -> None:
+    for index in list(saved):
+        try:
+            assign(inputs[index], saved[index])
+        except tf.errors.ResourceExhaustedError:
+            assign(inputs[index], saved[index].ravel()[:0])
+            assign(inputs[index], saved[index])
+        del saved[index]

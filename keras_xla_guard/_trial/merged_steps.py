@@ -13,8 +13,8 @@ from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.whole_step import PlainStep, WholeStep
 
 
-class _Stopped(Exception):
-    """A step has raised, or its flag was down."""
+class Inconclusive(Exception):
+    """A step has raised, or its flag was down, so these batches prove nothing."""
 
 
 def loop_agrees(
@@ -32,7 +32,7 @@ def loop_agrees(
             for each in blocks:
                 merged.run(each, inputs[len(first) :], results)
             if len(results) < sum(each.steps for each in blocks):
-                raise _Stopped
+                raise Inconclusive
             return [tf.constant(each) for each in results[-1]]
 
         return whole.digests(run)
@@ -41,8 +41,5 @@ def loop_agrees(
         Block([tf.concat([each[step:], each[:step]], 0) for each in block.batches], 1)
         for step in range(block.steps)
     ]
-    try:
-        alone, together, one_by_one = digests(singles[0]), digests(block), digests(*singles)
-    except _Stopped:
-        return False
+    alone, together, one_by_one = digests(singles[0]), digests(block), digests(*singles)
     return whole.matches(alone) and not disagreements(one_by_one, together, whole.precision)

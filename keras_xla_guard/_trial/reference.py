@@ -7,16 +7,16 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._graph.evaluate import interpret
-from keras_xla_guard._graph.handles import new_variable, read
 from keras_xla_guard._graph.ir import LOOPS, Graph, Node, data_ancestors, within
 from keras_xla_guard._trial.comparison import Digest, Jitter, Precision, disagreements, unexplained
-from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.copies import Copies, is_borrowing, try_out
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
 from keras_xla_guard._trial.rounding import has_a_chaotic_loop, run_with_noise
 
@@ -53,18 +53,28 @@ class Reference:
         return set(data_ancestors(exact, lambda node: any(d.is_floating for d in node.dtypes)))
 
     def copies(self, inputs: list[tf.Tensor]) -> Copies:
-        return Copies(inputs, {index: self.variable_dtypes[index] for index in self.written})
+        return Copies(inputs, self.written_dtypes)
 
-    def digests(self, inputs: list[tf.Tensor]) -> list[Digest]:
+    @property
+    def written_dtypes(self) -> dict[int, tf.DType]:
+        return {index: self.variable_dtypes[index] for index in self.written}
+
+    def digests(self, inputs: list[tf.Tensor], **changes: Any) -> list[Digest]:
         """One run is worth Grappler's time only for nested loops, for arithmetic that it
-        regroups ahead of a threshold, or for an op that lacks a kernel.
+        regroups ahead of a threshold, for an op that lacks a kernel, or where memory is short.
+
+        `changes` are as for `try_out`.
         """
-        if not (_has_nested_loops(self.graph) or self._ahead_of_thresholds):
+
+        def run(optimized: bool) -> list[Digest]:
+            return try_out(
+                lambda given: self.call(given, optimized), inputs, self.written_dtypes, **changes
+            )[1]
+
+        if not (_has_nested_loops(self.graph) or self._ahead_of_thresholds or is_borrowing()):
             with contextlib.suppress(tf.errors.OpError):
-                copies = self.copies(inputs)
-                return copies.digests(self.call(copies.inputs, False))
-        copies = self.copies(inputs)
-        return copies.digests(self.call(copies.inputs, True))
+                return run(False)
+        return run(True)
 
     def suspects(
         self, inputs: list[tf.Tensor], expected: list[Digest], actual: list[Digest]
@@ -72,17 +82,17 @@ class Reference:
         """The places at which `actual` is further off than other rounding explains."""
 
         def with_moved_inputs(level: int) -> list[Digest]:
-            jitter, moved = Jitter(self.precision, level), []
+            jitter, moved, variables = Jitter(self.precision, level), [], {}
             for index, tensor in enumerate(inputs):
                 dtype = self.variable_dtypes.get(index)
                 if self.graph.args[index] in self._ahead_of_thresholds:
                     pass
                 elif dtype is not None:
-                    tensor = new_variable(jitter(read(tensor, dtype)), tensor.device)
+                    variables[index] = dtype
                 elif index not in self.constants:
                     tensor = jitter(tensor)
                 moved.append(tensor)
-            return self.digests(moved)
+            return self.digests(moved, changed=variables, change=jitter)
 
         def with_noisy_ops(level: int) -> list[Digest]:
             copies = self.copies(inputs)

@@ -24,9 +24,6 @@ class Snapshot:
     # Inputs of single regions, without their variables, such as those that a gate has kept. If
     # there are any, only those regions are tried.
     region_inputs: RegionInputs = ()
-    # What a real plain step has made of these inputs: its results, and then by position what its
-    # variables held afterwards. It spares a slow step a second plain run.
-    outcome: tuple[list[tf.Tensor], Mapping[int, tf.Tensor]] | None = None
 
 
 def contents_of(inputs: list[tf.Tensor], dtypes: Mapping[int, tf.DType]) -> dict[int, tf.Tensor]:

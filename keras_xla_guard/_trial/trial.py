@@ -13,6 +13,7 @@ from keras_xla_guard._graph.ir import LOOPS, within
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._trial import compile_errors, narrowing, not_finite
 from keras_xla_guard._trial.comparison import Digest, disagreements
+from keras_xla_guard._trial.copies import try_out
 from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
@@ -136,15 +137,22 @@ def _run_in_xla(
         too_large = oversized_buffer(executable, region, inputs)
         if too_large is not None:
             return too_large, []
-        copies = reference.copies(inputs)
-        outputs, flag = region.with_cached_code(lambda: region.run_compiled(copies.inputs))
+        flags: list[int] = []
+
+        def run(given: list[tf.Tensor]) -> list[tf.Tensor]:
+            outputs, flag = region.with_cached_code(lambda: region.run_compiled(given))
+            flags.append(flag)
+            return outputs
+
+        outputs, digests = try_out(run, inputs, reference.written_dtypes)
+        (flag,) = flags
         if flag == NOT_FINITE:
             return Failed(Fault.NOT_FINITE, "", was_compared=wants_digests), []
         if flag:
             detail = "Its form for XLA does not cover these inputs."
             owner = region.lowered.owner_of(flag)
             return Failed(Fault.UNMET_CONDITION, detail, owner, may_be_chance=True), []
-        return Passed(outputs), copies.digests(outputs) if wants_digests else []
+        return Passed(outputs), digests
     except OUT_OF_MEMORY_ERRORS:
         return _NO_MEMORY, []
     except tf.errors.OpError as error:

@@ -109,6 +109,8 @@ class Verdict:
     plain_seconds: float = 0.0
     # Why plain TensorFlow cannot run a step for which the script has asked for XLA, if it cannot.
     only_xla_because: str = ""
+    # Whether a region was approved without a comparison, since plain could not run it.
+    is_unverified: bool = False
 
 
 def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
@@ -159,7 +161,7 @@ class _Verification:
         # Regions that have compiled, and wait for the comparison of the whole step.
         self._compiled: dict[Region, list[tf.Tensor]] | None = None
         self._plain_error, self._plain_seconds, self._only_xla_because = "", 0.0, ""
-        self._is_plain_step_finite = self._has_flagged = False
+        self._is_plain_step_finite = self._has_flagged = self._is_unverified = False
         self._is_recheck = request.occasion is not Occasion.NEW_SHAPES
         # XLA goes unverified only where the step may have no other way to run.
         self._plain_can_run = request.has_run_plain
@@ -176,6 +178,7 @@ class _Verification:
             self._plain_error,
             self._plain_seconds,
             self._only_xla_because,
+            self._is_unverified,
         )
 
     def run(self) -> None:
@@ -377,6 +380,7 @@ class _Verification:
             self._plain_seconds += outcome.plain_seconds
             self._update(region, chance_failures=0)
             if outcome.unverified_because:
+                self._is_unverified = True
                 self._findings.append(Finding("not-verified", detail=outcome.unverified_because))
                 self._note_that_plain_fails(outcome.unverified_because)
             self._approve(region, inputs)

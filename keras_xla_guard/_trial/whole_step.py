@@ -19,6 +19,7 @@ from keras_xla_guard._graph.variables import large_tables, variable_dtypes
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
+from keras_xla_guard._trial.copies import try_out
 from keras_xla_guard._trial.reference import Reference
 from keras_xla_guard._trial.snapshot import Snapshot
 
@@ -65,15 +66,7 @@ class WholeStep:
             constants=(),
             precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
         )
-        if snapshot.outcome is None:
-            self._expected = self._reference.digests(inputs)
-            return
-        outputs, after = snapshot.outcome
-        before = self._reference.copies(inputs).before
-        self._expected = [
-            *map(Digest.of, outputs),
-            *(Digest.of(after[i], old) for i, old in before.items()),
-        ]
+        self._expected = self._reference.digests(inputs)
 
     @property
     def is_finite(self) -> bool:
@@ -124,5 +117,4 @@ class WholeStep:
 
     def digests(self, call: FlatCall) -> list[Digest]:
         """Those of `call` on the snapshot, with copies of its variables."""
-        copies = self._reference.copies(self._inputs)
-        return copies.digests(call(copies.inputs))
+        return try_out(call, self._inputs, self._reference.written_dtypes)[1]

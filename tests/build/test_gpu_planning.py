@@ -20,7 +20,7 @@ from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Value, argument
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.layout import Layout
-from keras_xla_guard._run.trace import Trace
+from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trial.lowering import compiler_ir
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))

@@ -13,39 +13,31 @@ from support import Callback, ids, normal, only_function, small_model, train_bot
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._build import merged
-from keras_xla_guard._choose.budget import Budget
-from keras_xla_guard._choose.chooser import Chooser
-from keras_xla_guard._choose.merging import Proposal
-from keras_xla_guard._choose.race import Race
-from keras_xla_guard._run import background, merger, router
+from keras_xla_guard._runtime.routes import Route
+from keras_xla_guard._schedule import bets, standing
+from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN
 
 X, Y = normal(203, 4), normal(203, 1, seed=1)
 
 
 @pytest.fixture(autouse=True, params=["in XLA", "plain"])
-def groups(request, monkeypatch):
-    """Makes merging win at once, and lists how many steps each merged call has made."""
-    sizes, run = [], merger.Merger.run
+def groups(request, monkeypatch, clock, every_job_is_long):
+    """Makes merging win, and lists how many steps each merged call has made."""
+    sizes, take_counts, uses_xla = [], Route.take_counts, request.param == "in XLA"
+    clock[0].update({PLAIN: 1e-3, PLAIN.merged: 5e-4, MOST_XLA: 4e-4, MOST_XLA.merged: 1e-4})
 
-    def at_once(work):
-        future = concurrent.futures.Future()
-        future.set_result(work())
-        return future
+    def counted(route):
+        for variant, steps in take_counts(route):
+            sizes.extend([steps] * (variant.is_merged and variant.uses_xla == uses_xla))
+            yield variant, steps
 
-    def counted(self, route, inputs, upcoming):
-        run(self, route, inputs, upcoming)
-        if upcoming.results and route.choice.uses_xla == (request.param == "in XLA"):
-            sizes.append(len(upcoming.results))
-
-    if request.param == "plain":
-        monkeypatch.setattr(Chooser, "is_time_to_start", lambda *arguments: False)
-    monkeypatch.setattr(background, "submit", at_once)
-    monkeypatch.setattr(Budget, "allows", lambda *arguments: True)
-    monkeypatch.setattr(Race, "ratio", lambda self: 0.5)
-    monkeypatch.setattr(merger, "proposal_for", lambda *arguments: Proposal(8, 2, 0.5))
-    monkeypatch.setattr(merger, "_SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(router, "_SECONDS_BETWEEN_LOOKS", 1e6)
-    monkeypatch.setattr(merger.Merger, "run", counted)
+    candidates = bets._candidates
+    wanted = {MOST_XLA, MOST_XLA.merged} if uses_xla else {PLAIN.merged}
+    monkeypatch.setattr(
+        bets, "_candidates", lambda *given: [v for v in candidates(*given) if v in wanted]
+    )
+    monkeypatch.setattr(bets, "_MOST_IN_A_BLOCK", 8)
+    monkeypatch.setattr(Route, "take_counts", counted)
     return sizes
 
 
@@ -311,7 +303,7 @@ def test_the_report_names_what_keeps_steps_single(groups, monkeypatch):
         def on_train_batch_end(self, batch, logs=None):
             pass
 
-    monkeypatch.setattr(merger, "_LEAST_LOSS_SECONDS", 0)
+    monkeypatch.setattr(standing, "_LEAST_LOSS_SECONDS", 0)
     model = both(small_model, lambda model: fit(model, rows(), callbacks=[Spy()]))
     (detail,) = (each.detail for each in report(model).findings if each.id == "steps-single")
-    assert "callback Spy" in detail and "50% of each step" in detail
+    assert "callback Spy" in detail and "0% of each step" in detail

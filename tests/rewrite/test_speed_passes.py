@@ -15,12 +15,11 @@ from support import (
     with_gradient,
 )
 
-from keras_xla_guard._choose import candidates
-from keras_xla_guard._choose.autotuner import Search
-from keras_xla_guard._choose.choice import Choice, Family
 from keras_xla_guard._graph.ir import LOOPS
 from keras_xla_guard._rewrite import loop_products
 from keras_xla_guard._rewrite.slice_gradients import slices_added_by
+from keras_xla_guard._runtime import families
+from keras_xla_guard._schedule.variants import Family, Variant
 
 
 def batched_products(nodes):
@@ -197,12 +196,12 @@ def test_a_plan_can_do_without_them(determinism, monkeypatch):
         model.compile("adam", "mse", jit_compile=False)
         return model
 
-    def without_them(prepared):
-        assert Family.SPEED_PASSES in new_search(prepared).untried
-        return Search(Choice(frozenset({Family.SPEED_PASSES})), ())
+    def without_them(prepared, needs_xla):
+        assert Family.SPEED_PASSES in first_guess(prepared, needs_xla)[1]
+        return Variant(frozenset({Family.SPEED_PASSES})), ()
 
-    new_search = candidates.new_search
-    monkeypatch.setattr(candidates, "new_search", without_them)
+    first_guess = families.first_guess
+    monkeypatch.setattr(families, "first_guess", without_them)
     model = train_both(
         build, lambda model: model.train_on_batch(normal(3, 5, 4), normal(3, 5, 1)), mode="auto"
     )

@@ -8,7 +8,8 @@ from support import assert_close, ids, normal, only_function, run_both, small_mo
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._rewrite import registry
-from keras_xla_guard._run.session import Session
+from keras_xla_guard._runtime import session
+from keras_xla_guard._schedule.events import HeldBack
 
 pytestmark = pytest.mark.core
 MILD, HARD = np.float32([1, 2, 3, 4]), np.float32([1, 0, 3, 4])
@@ -28,14 +29,14 @@ def without_rules(monkeypatch):
 
 @pytest.fixture
 def held_back(monkeypatch):
-    """The flag of each step that ran twice."""
-    flags, look_into = [], Session._look_into
+    """The event of each step that ran twice."""
+    flags, advance = [], session.advance
 
-    def spy(self, candidate, call, flag, kept):
-        flags.append(flag)
-        return look_into(self, candidate, call, flag, kept)
+    def spy(state, event):
+        flags.extend([event] * isinstance(event, HeldBack))
+        return advance(state, event)
 
-    monkeypatch.setattr(Session, "_look_into", spy)
+    monkeypatch.setattr(session, "advance", spy)
     return flags
 
 

@@ -6,9 +6,9 @@ import tensorflow as tf
 from support import assert_close, ids, normal
 
 from keras_xla_guard import guard
-from keras_xla_guard._choose import spot_checks
-from keras_xla_guard._choose.backoff import Backoff
-from keras_xla_guard._choose.spot_checks import SpotChecks
+from keras_xla_guard._schedule import spot_checks
+from keras_xla_guard._schedule.backoff import Backoff
+from keras_xla_guard._schedule.spot_checks import SpotChecks
 
 pytestmark = pytest.mark.core
 MILD, LARGE = np.float32([1, 2, 3, 4]), np.float32([11, 12, 13, 14])
@@ -55,7 +55,7 @@ def test_checks_grow_rarer_and_take_at_most_a_hundredth(cost):
     checks.expect(cost / 2)
     for step in range(1, 200_000):
         seconds += 0.001
-        if checks.steps_to_wait(step, seconds, 0.001) == 0:
+        if checks.steps_to_wait(step, seconds) == 0:
             checks.record(step, cost, False)
             checked.append(step)
             assert len(checked) * cost <= 0.0101 * seconds

@@ -1,0 +1,92 @@
+"""What was decided for a graph, for the next model of that architecture and the next process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard import _host as host
+from keras_xla_guard._cache import plan_files
+from keras_xla_guard._cache.folder import machine_code
+from keras_xla_guard._cache.plan_files import Entry
+from keras_xla_guard._cache.release import release
+from keras_xla_guard._compat import attributes
+from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._graph.ir import BODY_ATTRS, Graph, Node
+from keras_xla_guard._options import Options
+from keras_xla_guard._report.findings import Finding
+
+# These differ between two builds of one architecture, and change no plan.
+_INCIDENTAL = BODY_ATTRS.union("value seed seed2 token shared_name message template".split())
+# By the hash of a graph. A trace's `architecture` tells whether that hash is worth making.
+_in_process: dict[str, Entry] = {}
+_architectures: set[str] = set()
+
+
+class Recall:
+    """What earlier models and processes have learned of one graph, and what this one adds."""
+
+    def __init__(self, key: str, architecture: str, folder: str | None) -> None:
+        self._key, self._architecture, self._folder = key, architecture, folder
+        self._lock, self._problems = threading.Lock(), list[str]()
+        self._on_disk = Entry()
+        try:
+            self._on_disk = plan_files.load(key, folder) if folder else Entry()
+        except plan_files.UnusableCache as problem:
+            self._problems.append(str(problem))
+
+    @property
+    def entry(self) -> Entry:
+        return _in_process.get(self._key, self._on_disk)
+
+    @property
+    def findings(self) -> list[Finding]:
+        cache = machine_code()
+        problems = [*self._problems, *(cache.problems if cache else ())]
+        # One cause, such as a folder that cannot be written, shows in several places.
+        return [Finding("cache-unusable", detail=problem) for problem in problems[:1]]
+
+    def update(self, change: Callable[[Entry], Entry]) -> None:
+        """Any thread may call this, so that work that outlasts its job is not lost."""
+        with self._lock:
+            entry = _in_process[self._key] = change(self.entry)
+            _architectures.add(self._architecture)
+            if self._folder and entry != self._on_disk:
+                self._on_disk = entry
+                try:
+                    plan_files.save(self._key, entry, self._folder)
+                except plan_files.UnusableCache as problem:
+                    self._problems.append(str(problem))
+
+
+def key_for(graph: Graph, target: Target, options: Options) -> str:
+    digest = hashlib.sha256()
+    setting = [target.default_device, target.deterministic, *target.variable_devices.values()]
+    outside = sorted(entry if isinstance(entry, str) else entry.name for entry in options.outside)
+    chosen = [options.mode, options.determinism, outside]
+    digest.update(repr([setting, chosen, _machine()]).encode())
+    for inner in graph.graphs():
+        places: dict[Node, int] = {}
+        for node in inner.args + inner.nodes:
+            places[node] = len(places)
+            inputs = [(places[value.node], value.port) for value in node.inputs]
+            digest.update(repr([node.op, node.device, inputs, node.dtypes, node.shapes]).encode())
+            for name in sorted(node.attrs.keys() - _INCIDENTAL):
+                if not attributes.is_private(name):
+                    digest.update(node.attrs[name].SerializeToString(deterministic=True))
+    return digest.hexdigest()[:32]
+
+
+@functools.cache
+def _machine() -> list[Any]:
+    gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    return [release(), host.processor(), host.cores(), list(gpus)]
+
+
+def knows(architecture: str) -> bool:
+    return architecture in _architectures

@@ -1,1 +1,0 @@
-"""Stage 7: runs each step on the best plan so far, and decides what to compile next."""

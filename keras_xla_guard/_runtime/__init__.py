@@ -1,0 +1,1 @@
+"""Carries the scheduler's work out, takes each step to its function, and reports what happens."""

@@ -1,0 +1,59 @@
+"""All that a steady step touches: one table from a call's key to the function that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._runtime.routes import Route
+from keras_xla_guard._trial.history import Signature
+
+
+class Setting(NamedTuple):
+    """What a plan depends on, besides the trace."""
+
+    is_deterministic: bool
+    device_scope: str
+    # Of the variables among the arguments.
+    variable_devices: tuple[str, ...]
+    has_a_variable_twice: bool
+
+
+class Dispatcher:
+    def __init__(self, function: TracedFunction, inputs: list[tf.Tensor]) -> None:
+        """`inputs` are those of the first call."""
+        traced, count = function.graph.inputs, function.argument_count
+        self._unsized = [
+            index
+            for index, tensor in enumerate(traced)
+            if tensor.dtype not in (tf.resource, tf.variant) and not tensor.shape.is_fully_defined()
+        ]
+        handles = [index for index, tensor in enumerate(traced) if tensor.dtype == tf.resource]
+        self._passed = [index for index in handles if index < count]
+        captured = [tf_internals.resource_identity(inputs[i]) for i in handles if i >= count]
+        self._captured = frozenset(captured)
+        self._captures_one_twice = len(self._captured) < len(captured)
+        self.table: Mapping[tuple[Setting, Signature], Route] = {}
+
+    def key(self, inputs: list[tf.Tensor]) -> tuple[Setting, Signature]:
+        devices: tuple[str, ...] = ()
+        has_one_twice = self._captures_one_twice
+        if self._passed:
+            devices = tuple([inputs[index].device for index in self._passed])
+            passed = {tf_internals.resource_identity(inputs[index]) for index in self._passed}
+            has_one_twice |= len(passed - self._captured) < len(devices)
+        scope = tf_internals.device_scope()
+        setting = Setting(tf_internals.is_deterministic(), scope, devices, has_one_twice)
+        return setting, tuple([tf_internals.shape_tuple(inputs[index]) for index in self._unsized])
+
+    def swap(self, routes: Mapping[Setting, Mapping[Signature, Route]]) -> None:
+        """A step on another thread sees the old table or the new one, and never a mixture."""
+        self.table = {
+            (setting, signature): route
+            for setting, each in routes.items()
+            for signature, route in each.items()
+        }

@@ -1,0 +1,86 @@
+"""Builds and verifies the function that runs a block of steps, on any thread."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from keras_xla_guard import _host as host
+from keras_xla_guard._build import merged
+from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._build.merged import Block, MergedSteps, Tensors
+from keras_xla_guard._build.region import ShapeKey, with_cached_code
+from keras_xla_guard._graph import effects, op_types
+from keras_xla_guard._partition.layout import Layout
+from keras_xla_guard._runtime.trace import Trace
+from keras_xla_guard._trial.merged_steps import Inconclusive, loop_agrees
+from keras_xla_guard._trial.whole_step import can_be_replayed
+
+BATCHES_TO_VERIFY = 3
+KEY_OF_A_LOOP = ShapeKey((), ())
+# Steps that run at once need their memory at once.
+_LANES_ON_A_CPU = 8
+
+
+def why_single(trace: Trace) -> str:
+    """What it is about a step that rules blocks out, as a sentence, or else ""."""
+    for node in trace.graph.walk():
+        is_quiet = effects.is_harmless(node) or op_types.writes_a_variable(node.op)
+        if not (node.bodies or is_quiet) or "seed2" in node.attrs:
+            return f"The step has the op {node.op}, which has to run in its turn."
+    if trace.writes and not merged.has_fixed_results(trace.graph):
+        return "The step returns something other than numbers of a fixed shape."
+    return ""
+
+
+def merge(
+    trace: Trace, executable: Executable | None, block: Block, captures: Tensors
+) -> MergedSteps | None:
+    """Without an executable, for the plain graph. None means that steps stay single.
+
+    Only a loop in XLA has new code to verify. The others call what single steps call.
+    """
+    graph, count, size = trace.graph, len(block.batches), len(block.batches[0])
+    if trace.writes and executable is not None:
+        return _in_a_loop(trace, executable, block, captures)
+    plain = trace.plain_step(has_run=True).name if executable is None else ""
+    if trace.writes:
+        return merged.in_a_plain_loop(plain, graph, count, size)
+    if not can_be_replayed(graph) or (executable and executable.layout is not Layout.ATOMIC):
+        return None
+    step = merged.called_step(executable) if executable else merged.called_plain_step(plain, graph)
+    lanes = 1 if tf.config.list_logical_devices("GPU") else _LANES_ON_A_CPU
+    return merged.side_by_side(step, graph, count, size, lanes)
+
+
+def needs_single_steps_first(trace: Trace, executable: Executable, block: Block) -> bool:
+    """Blocks of predictions call their code. And only their trial weighs the memory of padding
+    and of stacks, and refuses empty inputs.
+    """
+    is_loose = executable.prepared.loosely_bounded or executable.plan.padded
+    return not trace.writes or bool(is_loose) or any(0 in each.shape for each in block.batches)
+
+
+def can_loop(executable: Executable) -> bool:
+    is_safe = bool(executable.regions) and can_be_replayed(executable.prepared.graph)
+    return is_safe and merged.can_loop(executable)
+
+
+def _in_a_loop(
+    trace: Trace, executable: Executable, block: Block, captures: Tensors
+) -> MergedSteps | None:
+    prepared = executable.prepared
+    if not can_loop(executable):
+        return None
+    steps = merged.in_a_loop(executable, len(block.batches), len(block.batches[0]))
+    plain = trace.plain_step(has_run=True)
+    agrees = functools.partial(loop_agrees, steps, prepared, plain, block, captures)
+    try:
+        is_ready = with_cached_code(steps.new_code, agrees)
+    except (tf.errors.OpError, MemoryError) as error:
+        raise Inconclusive from error  # Plain has refused this batch, or memory is short.
+    host.release_freed_memory()
+    for region in executable.regions.values() if is_ready else ():
+        region.store_form()
+    return steps if is_ready else None

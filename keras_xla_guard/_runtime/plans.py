@@ -1,0 +1,219 @@
+"""The variants of one session as functions, and the work that makes them ready."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_xla_guard._build.executable import Executable
+from keras_xla_guard._build.gates import Kept
+from keras_xla_guard._build.merged import Block, MergedSteps
+from keras_xla_guard._cache import plans as known_plans
+from keras_xla_guard._cache.folder import plans_folder
+from keras_xla_guard._cache.plans import Recall
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._faults import let_through
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
+from keras_xla_guard._options import Options
+from keras_xla_guard._report.findings import Finding, fault_finding
+from keras_xla_guard._rewrite.check_order import write_after_checks
+from keras_xla_guard._runtime import families, merging_work, work
+from keras_xla_guard._runtime.candidate import Candidate
+from keras_xla_guard._runtime.routes import StepCall, unsupervised
+from keras_xla_guard._runtime.step import Call
+from keras_xla_guard._runtime.trace import Planning, Trace
+from keras_xla_guard._schedule.events import Coverage, Planned, Task, Work, WorkDone
+from keras_xla_guard._schedule.state import State
+from keras_xla_guard._schedule.variants import Variant
+from keras_xla_guard._trial.history import RegionHistory
+from keras_xla_guard._trial.merged_steps import Inconclusive
+from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
+from keras_xla_guard._trial.snapshot import Snapshot, contents_of, with_contents
+from keras_xla_guard._trial.verify import Depth, Occasion, Request
+
+# The slow part of some work, for any thread. What it returns takes the result in, under the lock.
+Slow = Callable[[], Callable[[], Planned | WorkDone]]
+_OCCASIONS = {Task.SPOT_CHECK: Occasion.SPOT_CHECK, Task.INVESTIGATE: Occasion.HELD_BACK}
+
+
+class Plans:
+    def __init__(
+        self,
+        trace: Trace,
+        target: Target,
+        options: Options,
+        needs_xla: bool,
+        announce: Callable[[bool], None],
+    ) -> None:
+        self._trace, self._target, self._options = trace, target, options
+        self._needs_xla, self._announce = needs_xla, announce
+        self.plain, self.has_run_plain = trace.last_rung(target.default_device), False
+        self.planning: Planning | None = None
+        self.candidates: dict[Variant, Candidate] = {}
+        self.blocks: dict[Variant, MergedSteps] = {}
+        # The only plan, once plain has turned out unable to run a step that asked for XLA.
+        self.stock: Candidate | None = None
+        # The plan whose function runs every step, where a sampler's stream ties them to one.
+        self.pinned: Candidate | None = None
+        # What it is about the step that keeps it single, and faults that have cost only blocks.
+        self.why_single, self.faults = "", dict[Finding, None]()
+        # Whether XLA's work is a reuse, once there is some.
+        self._news: bool | None = None
+        self._folder = options.cache_dir or plans_folder()
+
+    @functools.cached_property
+    def recall(self) -> Recall:
+        key = known_plans.key_for(self._trace.graph, self._target, self._options)
+        return Recall(key, self._trace.architecture, self._folder)
+
+    @property
+    def may_be_known(self) -> bool:
+        """Finding out takes an import of the graph."""
+        return bool(self._folder) or known_plans.knows(self._trace.architecture)
+
+    def feeding(self, call: StepCall) -> StepCall:
+        return self._trace.stream_states(self._target.default_device).feeding(call)
+
+    def with_streams(self, inputs: list[Any]) -> list[Any]:
+        return self._trace.stream_states(self._target.default_device).after(inputs)
+
+    @functools.cached_property
+    def checked_plain(self) -> FlatCall:
+        """The plain step, in which no weight is updated while a check may still fail."""
+        assert self.planning is not None
+        graph = self.planning.prepared.graph.copy()
+        write_after_checks(graph)
+        states = self._trace.stream_states(self._target.default_device)
+        return states.feeding(Function(define(graph, "plain")))
+
+    def slow_part(self, wanted: Work, call: Call, kept: Sequence[Kept], state: State) -> Slow:
+        if wanted.task is Task.PLAN:
+            return self._plan
+        inputs = self.with_streams(call.inputs)
+        if wanted.is_beside_steps and self.planning is not None:
+            inputs = with_contents(inputs, contents_of(inputs, self.planning.copyable_variables))
+        if wanted.variant.is_merged:
+            assert call.upcoming is not None
+            steps = merging_work.BATCHES_TO_VERIFY
+            block = Block(call.upcoming.stack(steps, state.search.block), steps)
+            captures, before = inputs[len(block.batches) :], state.coverage_of(wanted.variant)
+            return functools.partial(self._merge, wanted, call, block, captures, before)
+        depth = Depth.COMPARE if self._options.verify else Depth.COMPILE
+        request = Request(
+            Depth.NOTE if wanted.task is Task.SURVEY else depth,
+            self._options.max_shapes,
+            plain_step=self._trace.plain_step(self.has_run_plain),
+            needs_xla=self._needs_xla,
+            has_run_plain=bool(kept) or state.usage(call.signature).steps > 0,
+            can_replan=self.pinned is None or not state.total.steps,
+            occasion=_OCCASIONS.get(wanted.task, Occasion.NEW_SHAPES),
+            verified_code=self.recall.entry.verified,
+        )
+        snapshot = Snapshot(call.signature, inputs, [(each.region, each.values) for each in kept])
+        return functools.partial(self._verify, wanted, snapshot, request)
+
+    def _tell(self, wanted: Work, is_reused: bool) -> None:
+        """Only the steps' own thread knows of their progress bar."""
+        self._news = is_reused
+        if not wanted.is_beside_steps:
+            self.announce()
+
+    def announce(self) -> None:
+        if self._news is not None:
+            self._announce(self._news)
+
+    def _plan(self) -> Callable[[], Planned]:
+        planning = work.plan(self._trace, self._target, self._options)
+        first_guess, present = families.first_guess(planning.prepared, self._needs_xla)
+        self.planning = planning
+        return functools.partial(Planned, first_guess, present, 0.0)
+
+    def candidate(self, variant: Variant) -> Candidate:
+        if variant not in self.candidates:
+            assert self.planning is not None
+            tuned = variant if self._options.mode == "auto" else None
+            executable = work.build(self.planning, tuned, self.recall.entry, self._needs_xla)
+            self.candidates[variant] = Candidate(executable)
+        return self.candidates[variant]
+
+    def _verify(self, wanted: Work, snapshot: Snapshot, request: Request) -> Callable[[], WorkDone]:
+        candidate = self.candidate(wanted.variant)
+        before = candidate.executable
+        is_reused = work.has_verified_code(before, request)
+        if wanted.task is Task.REUSE and not is_reused:
+            return functools.partial(WorkDone, None, 0.0)
+        unchanged = functools.partial(WorkDone, candidate.coverage, 0.0)
+        if not before.regions:
+            return unchanged
+        if wanted.task in (Task.PREPARE, Task.REUSE):
+            self._tell(wanted, is_reused)
+        request = dataclasses.replace(request, history=candidate.history)
+        try:
+            executable, verdict = work.make_ready(
+                before, wanted.variant, snapshot, request, self.recall
+            )
+        except OUT_OF_MEMORY_ERRORS:
+            return unchanged
+
+        def absorb() -> WorkDone:
+            candidate.absorb(executable, verdict, snapshot.signature)
+            if executable.policy.is_stock:
+                self.stock = candidate
+                self.plain = unsupervised(self.feeding(candidate.call()), self.plain)
+            return WorkDone(
+                candidate.coverage, 0.0, verdict.plain_seconds, executable is not before
+            )
+
+        return absorb
+
+    def _merge(
+        self, wanted: Work, call: Call, block: Block, captures: list[Any], before: Coverage
+    ) -> Callable[[], WorkDone]:
+        variant, trace, steps = wanted.variant, self._trace, None
+        candidate = self.candidate(variant.single) if variant.uses_xla else None
+        executable = candidate.executable if candidate else None
+        is_tried = candidate is None or candidate.coverage.runs(call.signature)
+        if (
+            executable
+            and not is_tried
+            and merging_work.needs_single_steps_first(trace, executable, block)
+        ):
+            return functools.partial(WorkDone, before, 0.0)
+        try:
+            self.why_single = merging_work.why_single(trace)
+            if (
+                executable
+                and not (self.why_single or is_tried)
+                and merging_work.can_loop(executable)
+            ):
+                self._tell(wanted, self.recall.entry.verified.issuperset(_loop_names(executable)))
+            if not self.why_single:
+                steps = merging_work.merge(trace, executable, block, captures)
+        except Inconclusive:
+            return functools.partial(WorkDone, before, 0.0)
+        except Exception as error:
+            let_through(error)
+            self.faults[fault_finding(error)] = None
+        if steps is None:
+            return functools.partial(WorkDone, Coverage(is_closed=True), 0.0)
+        self.blocks[variant] = steps
+        if executable is not None:
+            loops = _loop_names(executable)
+            self.recall.update(lambda entry: entry.with_code(variant, call.signature, loops))
+        return functools.partial(WorkDone, Coverage(ready=frozenset([call.signature])), 0.0)
+
+    def history_of(self, variant: Variant) -> dict[Any, RegionHistory]:
+        """For a report. A loop is verified on its own, and then stands for its one region."""
+        candidate = self.candidates[variant.single]
+        if variant.is_merged and not any(each.approved for each in candidate.history.values()):
+            approved = RegionHistory(approved=frozenset([merging_work.KEY_OF_A_LOOP]))
+            return dict.fromkeys(candidate.executable.regions.values(), approved)
+        return dict(candidate.history)
+
+
+def _loop_names(executable: Executable) -> list[str]:
+    return [f"loop of {region.definition.name}" for region in executable.regions.values()]

@@ -1,0 +1,88 @@
+"""What an entry point tells the core about the function that it guards, and about one call."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Collection, MutableSequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_xla_guard._compat.function_hooks import Role
+from keras_xla_guard._graph.evaluate import byte_size
+from keras_xla_guard._report.functions import FunctionReport, StepKind
+from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
+from keras_xla_guard._runtime.trace import Trace
+from keras_xla_guard._schedule.events import Outlook, Priority
+from keras_xla_guard._trial.history import Signature
+
+# The batches of a block are all in memory at once.
+_BYTES_PER_BLOCK = 32 << 20
+
+
+class Unguarded(enum.Enum):
+    """How the script runs the function when the guard's line is taken out."""
+
+    PLAIN = enum.auto()
+    # The script has asked for XLA, and Keras has switched it off.
+    SWITCHED_OFF = enum.auto()
+    XLA = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    kind: StepKind
+    name: str
+    unguarded: Unguarded = Unguarded.PLAIN
+    # Those of the model, whether or not this step has ops of them.
+    layer_names: Collection[str] = ()
+    # What is known of the running job, with its steps counted in calls of this function.
+    outlook: Callable[[], Outlook] = Outlook
+    # Whether a message has to start a new line, since a progress bar is on the present one.
+    start_new_line: Callable[[], bool] = bool
+    # Moves the seeds of `tf.random` ops, whose own streams an earlier trace has drawn from.
+    seed_shift: int = 0
+
+    @property
+    def has_gradients(self) -> bool:
+        """False where gradients, losses and dropout are rightly missing."""
+        return self.kind not in (StepKind.TEST, StepKind.PREDICT, StepKind.GENERATE)
+
+    def blank_report(self, role: Role = Role.WHOLE) -> FunctionReport:
+        name = self.name if role is Role.WHOLE else f"{self.name} ({role.value})"
+        return FunctionReport(name, is_users_function=self.kind is StepKind.FUNCTION)
+
+
+class Upcoming(NamedTuple):
+    """The steps of an epoch that nothing watches, from the present one on."""
+
+    steps: int
+    # How many of them in a row, up to a limit, have the present one's shapes.
+    count_alike: Callable[[int], int]
+    # The arguments of that many, stacked, with room for as many as the second number says.
+    stack: Callable[[int, int], list[tf.Tensor]]
+    # As in `Block`.
+    loss: int | None
+    # Gets the results of the steps that are made.
+    results: MutableSequence[Any]
+
+
+class Call(NamedTuple):
+    signature: Signature
+    inputs: list[tf.Tensor]
+    outlook: Outlook = Outlook()
+    priority: Priority = Priority.WHEN_EARNED
+    # Whether it is the function's first call, and so the one for which XLA may have been asked.
+    is_first: bool = False
+    upcoming: Upcoming | None = None
+
+    def room_in_a_block(self, trace: Trace) -> int:
+        """The most steps that a block could hold, or 0 if none can start with this one."""
+        upcoming, few = self.upcoming, BATCHES_TO_VERIFY
+        if upcoming is None or upcoming.steps < few or upcoming.count_alike(few) < few:
+            return 0
+        batch = sum(map(byte_size, self.inputs[: trace.function.argument_count]))
+        room = _BYTES_PER_BLOCK // max(batch, 1)
+        # Side by side, the places that no batch fills cost as much as the others.
+        return room if trace.writes else min(room, upcoming.steps)

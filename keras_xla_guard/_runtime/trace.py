@@ -1,0 +1,212 @@
+"""One traced function. It is imported only once something needs its graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._diagnose import hazards
+from keras_xla_guard._diagnose.counters import counters_without_a_batch
+from keras_xla_guard._diagnose.requests import requested_outside
+from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
+from keras_xla_guard._faults import let_through
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.cut import cut_out
+from keras_xla_guard._graph.definition import define
+from keras_xla_guard._graph.function import Function
+from keras_xla_guard._graph.ir import Graph, Value
+from keras_xla_guard._graph.variables import snapshot_variables
+from keras_xla_guard._options import Options
+from keras_xla_guard._partition.plan import Policy
+from keras_xla_guard._rewrite.prepare import Prepared, prepare
+from keras_xla_guard._trace.importer import import_graph
+from keras_xla_guard._trace.scan import scan
+from keras_xla_guard._trace.streams import (
+    STATELESS,
+    Stream,
+    StreamStates,
+    make_stateless,
+    shift_seeds,
+)
+from keras_xla_guard._trial.whole_step import PlainStep
+
+# The training step of the largest keras.applications model has about a third as many.
+MOST_OPS = 300_000
+_MOST_OPS_AROUND_ONE = 24
+
+
+class TooLargeError(Exception):
+    """The graph has more ops than the guard is willing to plan."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Planning:
+    """What every plan of one trace, for one target, starts from."""
+
+    prepared: Prepared
+    policy: Policy
+    # The entries of the `outside` option that match an op.
+    matched_outside: frozenset[str]
+    # The type of each variable that a snapshot can afford to copy, by its position.
+    copyable_variables: Mapping[int, tf.DType]
+
+
+class Trace:
+    def __init__(
+        self,
+        function: TracedFunction,
+        only_marked: bool = False,
+        keeps_samplers: bool = False,
+        seed_shift: int = 0,
+    ) -> None:
+        """With `only_marked`, only the guarded functions that `function` calls may be compiled.
+
+        With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA.
+        """
+        self.function, self._only_marked = function, only_marked
+        self._keeps_samplers, self._seed_shift = keeps_samplers, seed_shift
+        # What TensorFlow took for it, if the guard was there to see that.
+        self.tracing_seconds = 0.0
+        self.scan = scan(function.graph)
+        if self.scan.size > MOST_OPS:
+            raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
+        ops, inputs = self.scan.op_counts, function.graph.inputs
+        variables = [tf_internals.variable_shape(t) for t in inputs if t.dtype == tf.resource]
+        # Most hold float32.
+        self.variable_bytes = 4 * sum(shape.num_elements() or 0 for shape in variables)
+        # The same for the traces of all folds, and cheap enough to make for every trace.
+        self.architecture = str(
+            hash(repr((sorted(ops.items()), [t.shape for t in inputs], variables)))
+        )
+        self.writes = any(op_types.writes_a_variable(op) or op in STATELESS for op in ops)
+        self._lock = threading.RLock()
+        self._imported: tuple[Graph, list[Stream]] | None = None
+        self._states: dict[str, StreamStates] = {}
+        self._on_states: Function | None = None
+
+    @property
+    def has_pinned_streams(self) -> bool:
+        """Whether a seeded sampler keeps its place in a kernel, which functions cannot share."""
+        return bool(self.scan.seeded_ops - STATELESS.keys())
+
+    @property
+    def graph(self) -> Graph:
+        """It takes the function's inputs, and then the states of its random streams."""
+        return self._import()[0]
+
+    def _import(self) -> tuple[Graph, list[Stream]]:
+        with self._lock:
+            if self._imported is None:
+                graph = self._read()
+                shift_seeds(graph, self._seed_shift)
+                streams = [] if self._keeps_samplers else make_stateless(graph)
+                for place, node in enumerate(graph.walk()):
+                    node.id = place
+                self._imported = graph, streams
+            return self._imported
+
+    def _read(self) -> Graph:
+        """A tape on the user's thread may be adding to the traced graph meanwhile."""
+        traced = self.function.graph
+        while True:
+            version = traced.version
+            try:
+                graph = import_graph(traced, self.function.output_count, self.scan)
+            except Exception as error:
+                let_through(error)
+                if traced.version == version:
+                    raise
+            if traced.version == version:
+                return graph
+
+    def stream_states(self, device: str) -> StreamStates:
+        if device not in self._states:
+            has_streams = not self.scan.op_counts.keys().isdisjoint(STATELESS)
+            streams = self._import()[1] if has_streams else []
+            self._states.setdefault(device, StreamStates(streams, device))
+        return self._states[device]
+
+    @property
+    def has_unseeded_streams(self) -> bool:
+        return not self.scan.seeded_ops.issuperset(self.scan.op_counts.keys() & STATELESS.keys())
+
+    @property
+    def holds_compiled_code(self) -> bool:
+        """Whether the user has asked for XLA inside it. Keras does so only for single ops."""
+        return self.scan.largest_compiled > _MOST_OPS_AROUND_ONE
+
+    @property
+    def runs_as_traced(self) -> bool:
+        """False if seeded draws must go on in another plan, or if the function itself uses XLA."""
+        seeded = self.scan.seeded_ops
+        is_shifted = bool(seeded and self._seed_shift)
+        return seeded.isdisjoint(STATELESS) and not (is_shifted or self.scan.largest_compiled)
+
+    def last_rung(self, device: str) -> FlatCall:
+        """The user's own function, wherever that is plain and can be left again."""
+        if self.runs_as_traced:
+            return self.function.call
+        return self.stream_states(device).feeding(self._plain_on_states().call)
+
+    def last_rung_so_far(self) -> FlatCall:
+        """As `last_rung`, on whichever device has drawn this trace's numbers."""
+        return self.last_rung(next(iter(self._states))) if self._states else self.function.call
+
+    def advance_counters(self, captured: list[tf.Tensor]) -> None:
+        """Runs only the updates that need none of the function's arguments."""
+        graph = self.graph
+        cutting = cut_out(counters_without_a_batch(graph), [])
+        inputs = [None] * self.function.argument_count + captured
+        inputs = next(iter(self._states.values())).after(inputs) if self._states else inputs
+        given = dict(zip(map(Value, graph.args), inputs, strict=True))
+        if cutting.graph.nodes:
+            counters = Function(define(cutting.graph, "counters"), optimized=False)
+            counters([given[value] for value in cutting.inputs])
+
+    def plain_step(self, has_run: bool) -> PlainStep:
+        """The function that plans are verified against. Only ours can draw their numbers."""
+        if self.runs_as_traced and self.scan.op_counts.keys().isdisjoint(STATELESS):
+            return PlainStep(self.function.name, has_run)
+        return PlainStep(self._plain_on_states().name, has_run and not self.runs_as_traced)
+
+    def _plain_on_states(self) -> Function:
+        with self._lock:
+            self._on_states = self._on_states or Function(define(self.graph, "plain"))
+            return self._on_states
+
+    def plan_for(self, target: Target, options: Options) -> Planning:
+        streams = self._import()[1]
+        devices = {
+            place: usable_device(stream.device, target.default_device)
+            for place, stream in enumerate(streams, len(self.graph.args) - len(streams))
+        }
+        target = dataclasses.replace(
+            target, variable_devices={**devices, **target.variable_devices}
+        )
+        prepared = prepare(self.graph, target)
+        excluded, matched = requested_outside(prepared.graph, options.outside, self._only_marked)
+        policy = Policy(excluded, checks_finite=options.verify)
+        if target.deterministic and options.mode != "strict":
+            policy = dataclasses.replace(policy, avoids_serial_scatters=True)
+        if target.deterministic and options.determinism == "relax":
+            pooling = (n for n in prepared.graph.walk() if n.op in hazards.NONDETERMINISTIC_POOLING)
+            policy = dataclasses.replace(policy, relaxed=frozenset(pooling))
+        return Planning(prepared, policy, frozenset(matched), snapshot_variables(prepared.graph))
+
+
+def current_target(inputs: list[tf.Tensor]) -> Target:
+    """That of a call with `inputs`, under this thread's settings."""
+    # This op is placed like any other, and needs no CUDA kernel.
+    default = tf.raw_ops.Identity(input=tf.constant(0.0)).device
+    variables = {
+        place: complete_device(tensor.device, default)
+        for place, tensor in enumerate(inputs)
+        if tensor.dtype == tf.resource
+    }
+    return Target(default, tf_internals.is_deterministic(), variables)

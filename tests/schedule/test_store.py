@@ -1,0 +1,41 @@
+"""What a later process reads of a search for a plan."""
+
+import json
+import os
+
+import pytest
+
+from keras_xla_guard._cache import files, plan_files
+from keras_xla_guard._cache.plan_files import Entry
+from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Family, Search
+
+# XLA loses on single steps, and wins once they are merged.
+TIMES = {PLAIN: 1.0, MOST_XLA: 1.1, MOST_XLA.merged: 0.7}
+COMPILED = {MOST_XLA.merged: frozenset([((4, 2),)])}
+SEARCH = Search(MOST_XLA, (Family.LOOPS,), TIMES, frozenset([PLAIN.merged]), COMPILED, block=16)
+
+
+def test_a_search_comes_back_whole(tmp_path):
+    plan_files.save("step", Entry(SEARCH), str(tmp_path))
+    search = plan_files.load("step", str(tmp_path)).search
+    assert search == SEARCH and search.fastest() == MOST_XLA.merged
+
+
+@pytest.mark.parametrize("time", [0, -1, float("nan"), float("inf")])
+def test_an_impossible_time_is_refused(time, tmp_path):
+    plan_files.save("step", Entry(SEARCH), str(tmp_path))
+    record = json.loads((tmp_path / "step.json").read_text())
+    record["times"][0][1] = time
+    (tmp_path / "step.json").write_text(json.dumps(record))
+    with pytest.raises(plan_files.UnusableCache, match="impossible"):
+        plan_files.load("step", str(tmp_path))
+
+
+def test_a_full_folder_loses_its_oldest_files_and_none_of_the_users(tmp_path, monkeypatch):
+    names = ["notes.json", f"{'a' * 32}.json", "code-1/m/r/old.pb", "code-1/m/r/new.pb"]
+    for age, name in enumerate(names):
+        files.write_atomically(tmp_path / name, bytes(100))
+        os.utime(tmp_path / name, (age, age))
+    monkeypatch.setattr(files, "MOST_BYTES", 150)
+    plan_files.save("step", Entry(), str(tmp_path))
+    assert [(tmp_path / name).exists() for name in names] == [True, False, False, True]
