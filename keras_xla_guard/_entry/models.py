@@ -122,7 +122,11 @@ class _Maker:
             state.general.note(Finding("not-applicable", detail=detail))
         if self._step not in STEPS or not found or not all(map(functions.shortcuts_of, found)):
             return function
-        return StepDriver(function, self._step, generation_of(model), guard, running, attach)
+        generation = generation_of(model)
+        return StepDriver(function, self._step, generation, guard, running, attach, self._can_drive)
+
+    def _can_drive(self) -> bool:
+        return not methods.why_not_driven(self._model(), self._step)
 
     def _start_job(self, call: methods.Call | None) -> None:
         if call is not None:

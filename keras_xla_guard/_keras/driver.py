@@ -16,7 +16,7 @@ from keras_xla_guard._faults import contain
 from keras_xla_guard._keras.clock import Clock
 from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.jobs import Job
-from keras_xla_guard._keras.sources import Batches, Source, Tensors, shapes_of
+from keras_xla_guard._keras.sources import Batches, Source, Tensors, is_dense, shapes_of
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
 from keras_xla_guard._runtime.step import Upcoming
 from keras_xla_guard._schedule.events import Outlook
@@ -59,13 +59,16 @@ class StepDriver:
         guard: GuardedFunction,
         running: RunningJob,
         attach: Callable[[Any], Shortcuts],
+        can_drive: Callable[[], bool],
     ) -> None:
         """`attach` has `guard` run the calls of a `tf.function`."""
-        self.keras_function, self.running = keras_function, running
+        self.keras_function, self.running, self._can_drive = keras_function, running, can_drive
         self._mode, self._generation, self._guard, self._attach = mode, generation, guard, attach
         self._takes_a_list = generation.passes_batches(mode)
-        # For each kind of source: the `tf.function` that takes one batch, and its shortcuts.
-        self._on_batch: dict[Hashable, tuple[Any, Shortcuts]] = {}
+        # For each trace that plain has: the `tf.function` that takes one batch, and its shortcuts.
+        self._on_batch: dict[tf.data.IteratorSpec, tuple[Any, Shortcuts]] = {}
+        # Which of those each kind of source takes.
+        self._by_kind: dict[Hashable, tuple[Any, Shortcuts]] = {}
 
     @property
     def tf_functions(self) -> list[Any]:
@@ -89,7 +92,7 @@ class StepDriver:
                 return self.keras_function(iterator)
             batches.position -= 1
         elif not isinstance(iterator, Batches):
-            return self.keras_function(iterator)
+            return self._on_another_iterator(iterator)
         step, error = None, None
         if not batches.results:
             try:
@@ -111,6 +114,19 @@ class StepDriver:
         batches.position += 1
         return step()
 
+    def _on_another_iterator(self, iterator: Any) -> Any:
+        """As Keras 2's `train_on_batch` passes one. In plain, it shares a trace with `fit`."""
+        function = None
+        try:
+            job = self.running.get()
+            is_ours = isinstance(iterator, tf.data.Iterator) and is_dense(iterator.element_spec)
+            is_ours = is_ours and self._generation.fetches_in_graph(self._mode)
+            if is_ours and (job is None or job.batches) and self._can_drive():
+                function, _ = self._function_for(iterator.element_spec, repr(iterator.element_spec))
+        except Exception as fault:
+            contain(fault, self._guard.note)
+        return function(iterator.get_next()) if function else self.keras_function(iterator)
+
     def _prepare(self, batches: Batches) -> tuple[Callable[[], Any] | None, Exception | None]:
         """The call that makes the next step, unless a block has made it, or else the error."""
         source = batches.source
@@ -125,7 +141,7 @@ class StepDriver:
             except Exception as fault:
                 contain(fault, self._guard.note)
             return None, error
-        function, shortcuts = self._function_for(source)
+        function, shortcuts = self._function_for(source.element_spec, source.kind)
         nest = (lambda flat: [source.nest(flat)]) if self._takes_a_list else source.nest
         shortcut = shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
         if shortcut is None:
@@ -140,20 +156,29 @@ class StepDriver:
                 return None, error
         return functools.partial(clock.in_a_step, shortcut.bind(tensors)), None
 
-    def _function_for(self, source: Source) -> tuple[Any, Shortcuts]:
-        if source.kind not in self._on_batch:
-            function = self._generation.on_batch(
-                self.keras_function, self._mode, source.element_spec
-            )
-            self._on_batch[source.kind] = function, self._attach(function)
-        return self._on_batch[source.kind]
+    def _function_for(self, element_spec: Any, kind: Hashable) -> tuple[Any, Shortcuts]:
+        """Picks or adds a trace as Keras's own function would, since each has its random streams."""
+        if kind not in self._by_kind:
+            spec = tf.data.IteratorSpec(element_spec)
+            fitting = [each for each in self._on_batch if spec.is_subtype_of(each)]
+            if fitting:
+                spec = functools.reduce(lambda a, b: b if b.is_subtype_of(a) else a, fitting)
+            else:
+                for each in self._on_batch:
+                    spec = spec.most_specific_common_supertype([each]) or spec
+                (traced_for,) = spec._serialize()
+                function = self._generation.on_batch(self.keras_function, self._mode, traced_for)
+                self._on_batch[spec] = function, self._attach(function)
+                self._by_kind.clear()
+            self._by_kind[kind] = self._on_batch[spec]
+        return self._by_kind[kind]
 
     def _advance_counters(self, source: Source) -> None:
         """Where plain fetches inside its graph, the step that finds no batch is still counted."""
         job = source.job()
         if job is None or not self._generation.fetches_in_graph(self._mode):
             return
-        function, _ = self._function_for(source)
+        function, _ = self._function_for(source.element_spec, source.kind)
         if function_hooks.traced_graphs(function):
             self._guard.advance_counters(function.get_concrete_function())
 

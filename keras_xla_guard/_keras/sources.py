@@ -192,10 +192,8 @@ class DatasetSource(Source):
 
     @staticmethod
     def can_read(dataset: Any) -> bool:
-        if not isinstance(dataset, tf.data.Dataset) or not tf_internals.is_synchronous():
-            return False
-        specs = tf.nest.flatten(dataset.element_spec)
-        return bool(specs) and all(type(each) is tf.TensorSpec for each in specs)
+        is_dataset = isinstance(dataset, tf.data.Dataset)
+        return is_dataset and tf_internals.is_synchronous() and is_dense(dataset.element_spec)
 
     @functools.cached_property
     def why_not_ahead(self) -> str:  # type: ignore[override]
@@ -266,6 +264,11 @@ class _DatasetBatches(Batches):
         batches: Any = itertools.cycle(itertools.islice(self._ahead, count))
         columns = zip(*itertools.islice(batches, size), strict=True)
         return [tf_internals.stack_on_host(list(column)) for column in columns]
+
+
+def is_dense(element_spec: Any) -> bool:
+    specs = tf.nest.flatten(element_spec)
+    return bool(specs) and all(type(each) is tf.TensorSpec for each in specs)
 
 
 def shapes_of(tensors: Tensors) -> tuple[tuple[int, ...], ...]:

@@ -319,7 +319,9 @@ def _earns_a_trial(state: State, variant: Variant, kept: KeptShape) -> bool:
     watched = max(state.total.steps - state.steps_not_kept, usage.steps)
     frequency = usage.steps / watched if usage.steps > 1 else 0.0
     if state.strategy is Strategy.MOST_XLA:
-        return is_due_at_sight(usage.steps, kept.compiled)
+        # The step's shapes may have come once before the plan had gates to keep anything.
+        has_come_back = state.usage(state.step.shape).steps == 2
+        return has_come_back or is_due_at_sight(usage.steps, kept.compiled)
     # What has paid for a plan has paid for each region's first shape.
     if not kept.compiled or not state.plain_can_run:
         return True

@@ -284,3 +284,15 @@ def test_small_calls_leave_nothing_behind():
     with mock.patch.object(bets, "worthwhile", lambda state: []):
         before = objects_after(90)
         assert objects_after(int(os.environ.get("CALLS", 600))) - before < 100
+
+
+def test_seeded_noise_goes_on_across_inputs_that_share_a_trace_in_plain():
+    def noisy():
+        return small_model(keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)))
+
+    def train(model):
+        sizes = [(40, 8), (40, 4), (40, 5), (45, 4), (40, 8)]
+        fits = [model.fit(X[:n], Y[:n], size, shuffle=False, verbose=0) for n, size in sizes]
+        return [each.history for each in fits]
+
+    train_both(noisy, train, mode="auto")

@@ -5,6 +5,7 @@ import os
 import re
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from support import normal, only_function, run_python, small_model, train_both
@@ -41,7 +42,7 @@ def test_the_next_fold_starts_in_xla():
 
 def test_a_fold_with_other_constants_neither_waits_for_xla_nor_claims_to_reuse_code(caplog):
     def fold(mean, **arguments):
-        scaling = keras.layers.Normalization(mean=[mean] * 8, variance=[2.0] * 8)
+        scaling = keras.layers.Normalization(mean=list(np.arange(8) * mean), variance=[2.0] * 8)
         model = guard(small_model(scaling, **arguments))
         model.train_on_batch(X, Y)
         return only_function(model).regions

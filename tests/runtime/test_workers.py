@@ -31,7 +31,7 @@ def started(phase, folder):
     try:
         for index in range(2):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            command = [sys.executable, ROOT / "tests" / "run" / "worker.py", phase, folder]
+            command = [sys.executable, ROOT / "tests" / "runtime" / "worker.py", phase, folder]
             environment = {**ENVIRONMENT, "TF_CONFIG": config, "no_proxy": "localhost"}
             with open(folder / f"{phase}-{index}.log", "w") as log:
                 workers.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
