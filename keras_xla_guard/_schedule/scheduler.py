@@ -136,7 +136,7 @@ def _by_rule(state: State) -> Work | None:
         return None  # Whether a cache is warm must not change how a run rounds.
     if state.is_planned and not _is_first_attempt_in_this_step(state, variant):
         return None
-    if state.is_planned and not search.times:
+    if state.is_planned and not search.times and (task is not Task.REUSE or state.script_uses_xla):
         state.learn(times={variant: 1.0})  # It is the champion until a race says otherwise.
     return Work(task, variant)
 

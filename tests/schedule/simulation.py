@@ -145,7 +145,7 @@ class Run:
                 self.state,
                 events.Recalled(dataclasses.replace(search, compiled=dict(self.compiled))),
             )
-            self.running = None
+            self.running, self.without_a_route = None, set()
             for _ in range(job.calls):
                 self.call(next(serials))
             search = self.state.search
@@ -160,6 +160,9 @@ class Run:
             variant = order.merged if order.merged and left >= 3 else order.single
             block = self.state.search.block if variant.is_merged else 1
             steps = min(max(order.steps, block), left)
+            self.without_a_route.discard(shape)
+            if self.without_a_route or ((race := self.state.race) and not race.is_for(shape)):
+                steps = min(block, left)  # The scheduler sees another shape's very next step.
             left -= self.run(variant, shape, steps)
             if order.is_timed:
                 seconds = job.step_seconds(variant) * self.draw.lognormvariate(0, job.noise)
@@ -185,7 +188,7 @@ class Run:
         state = self.state
         if self.running and self.running[0] <= self.now:
             advance(state, self.running[1])
-            self.running = None
+            self.running, self.without_a_route = None, set(range(len(self.job.shapes)))
         is_asked = self.job.asks_for_xla and not state.total.steps
         priority = Priority.NOW if is_asked else Priority.WHEN_EARNED
         while work := advance(
