@@ -30,6 +30,7 @@ class Job:
     loss: Any
     metrics: tuple[str, ...] = ("accuracy",)
     learning_rate: float = 1e-3
+    optimizer: str = "adam"
 
 
 def text_transformer(rng: Rng) -> Job:

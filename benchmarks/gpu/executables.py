@@ -18,21 +18,11 @@ class Executable:
 
     def __init__(self, program: Program, device: Any) -> None:
         self.program, self._device = program, device
-        result = _computation(program.hlo).program_shape().result_shape()
-        self._first_update = len(result.tuple_shapes() if result.is_tuple() else [result])
-        self._first_update -= len(program.updated)
-        computation = _computation(self._with_aliases())
-        self._shapes = computation.program_shape().parameter_shapes()
-        module = _jax.mlir.xla_computation_to_mlir_module(computation)
+        self._first_update = _first_update(program)
+        aliased = computation(with_aliases(program))
+        self._shapes = aliased.program_shape().parameter_shapes()
+        module = _jax.mlir.xla_computation_to_mlir_module(aliased)
         self.loaded = device.client.compile_and_load(module, xla_client.DeviceList((device,)))
-
-    def _with_aliases(self) -> str:
-        aliases = ", ".join(
-            f"{{{result}}}: ({argument}, {{}}, may-alias)"
-            for result, argument in enumerate(self.program.updated, self._first_update)
-        )
-        header, body = self.program.hlo.split("\n", 1)
-        return f"{header}, input_output_alias={{ {aliases} }}\n{body}"
 
     def arrays(self, call: list[bytes | Noise]) -> list[np.ndarray]:
         rng, arrays = np.random.default_rng(0), []
@@ -60,5 +50,20 @@ class Executable:
         return int(results[self._first_update - 1]) if self.program.has_flag else 0
 
 
-def _computation(hlo: str) -> Any:
+def with_aliases(program: Program) -> str:
+    """TensorFlow's text leaves out which results share the memory of an argument."""
+    aliases = ", ".join(
+        f"{{{result}}}: ({argument}, {{}}, may-alias)"
+        for result, argument in enumerate(program.updated, _first_update(program))
+    )
+    header, body = program.hlo.split("\n", 1)
+    return f"{header}, input_output_alias={{ {aliases} }}\n{body}"
+
+
+def _first_update(program: Program) -> int:
+    result = computation(program.hlo).program_shape().result_shape()
+    return len(result.tuple_shapes() if result.is_tuple() else [result]) - len(program.updated)
+
+
+def computation(hlo: str) -> Any:
     return _hlo.XlaComputation(_hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto())
