@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 
+from keras_xla_guard._cli.cause import INSTALLATION, NOT_XLA, XLA, Cause
 from keras_xla_guard._cli.causes import cause_of
+from keras_xla_guard._cli.machine_causes import MACHINE_CAUSES
 from keras_xla_guard._compat.attributes import ARGUMENT_OP
 from keras_xla_guard._diagnose.errors import Failure
-from keras_xla_guard._diagnose.installation import DEFECTS
 
 _CHECK = "Run once with jit_compile=False. If the error stays, XLA is not the cause."
 _HOW = (
@@ -15,36 +17,68 @@ _HOW = (
     "    @keras_xla_guard.guard             # in place of @tf.function(jit_compile=True)\n"
     "    keras-xla-guard run train.py       # without editing the script"
 )
-_HEADLINES = {
-    **dict.fromkeys(DEFECTS, "The installation is the cause, and not the model."),
-    "slow-folding": "There is no error, but XLA is slow to compile.",
-    "compile-error": "XLA failed, for a reason that is not known.",
-    "shapes": "XLA may be the cause.",
-    "switched-off": "There is no error, but the model runs without XLA.",
+# The ways into XLA that `jit_compile=False` on the model does not close, by their clues.
+_WAYS_IN = {
+    "auto-clustering": "Through auto-clustering, which jit_compile=False does not turn off. Take "
+    "--tf_xla_auto_jit out of TF_XLA_FLAGS, and remove tf.config.optimizer.set_jit and "
+    "global_jit_level. Do that before you use the guard, too.",
+    "optimizer": "A Keras 2 optimizer compiles its own update on a GPU. To turn that off, pass "
+    "jit_compile=False to the optimizer as well.",
+    "grouped-convolution": "Keras compiles a grouped convolution, or a 3D one with its channels "
+    "first, even with jit_compile=False.",
+    "jax": "Through JAX. The guard and TensorFlow's settings apply only to the TensorFlow backend.",
+}
+_UNEXPLAINED = {
+    "not-xla": "The last error comes from Python, from Keras or from an op that ran outside XLA.",
+    "suspect": "It may be XLA's error.",
+    "unclear": "The log neither shows XLA at work nor rules it out.",
 }
 
 
 def answer(failure: Failure | None) -> str:
     if failure is None:
         return "The cause is not known: no error was found. Pass the whole output, with stderr."
-    if failure.cause in ("not-xla", "unclear"):
-        is_clear = failure.cause == "not-xla"
-        lines = ["XLA is not the cause." if is_clear else "The cause is not known.", ""]
-        what = "Nothing in the last error comes from XLA." if is_clear else "It may be XLA's error."
-        lines += [*_place(failure), "What happened", _paragraph(what)]
+    if failure.cause in _UNEXPLAINED:
+        lines = [NOT_XLA if failure.cause == "not-xla" else "The cause is not known.", ""]
+        lines += [*_place(failure), "What happened", _paragraph(_UNEXPLAINED[failure.cause])]
         return "\n".join([*lines, "To make sure", _paragraph(_CHECK)])
-    cause = cause_of(failure)
-    lines = [_HEADLINES.get(failure.cause, "XLA is the cause."), "", *_place(failure)]
+    cause = _fitted(cause_of(failure), failure.clues)
+    headline = cause.headline if failure.is_proven else "XLA is the likely cause."
+    lines = [headline, "", *_place(failure)]
     lines += ["What happened", _paragraph(cause.what.format(op=failure.op or "this op"))]
-    if failure.cause in DEFECTS:
+    ways = [_paragraph(way) for clue, way in _WAYS_IN.items() if clue in failure.clues]
+    if ways and cause.headline != NOT_XLA:
+        lines += ["How XLA came in", *ways]
+    return "\n".join([*lines, "The fix", *_fix(cause, failure.cause in MACHINE_CAUSES)])
+
+
+def _fitted(cause: Cause, clues: frozenset[str]) -> Cause:
+    """Without the advice that would do nothing for this job."""
+    if "jax" in clues:
+        return dataclasses.replace(cause, remedy="")
+    if "auto-clustering" not in clues:
+        return cause
+    what, by_hand = (
+        each.replace("jit_compile=False", "auto-clustering off")
+        for each in (cause.what, cause.by_hand)
+    )
+    return dataclasses.replace(cause, what=what, by_hand=by_hand)
+
+
+def _fix(cause: Cause, needs_repair: bool) -> list[str]:
+    """A repair of the machine comes before the guard, which only works around the fault."""
+    if cause.headline == INSTALLATION:
         check = "`keras-xla-guard doctor` then tells whether XLA works."
-        return "\n".join([*lines, "The fix", _paragraph(f"{cause.by_hand} {check}")])
+        return [_paragraph(f"{cause.by_hand} {check}")]
     if not cause.remedy:
-        return "\n".join([*lines, "The fix", _paragraph(f"{cause.by_hand} The guard cannot help.")])
+        limit = " The guard cannot help." if cause.headline == XLA else ""
+        return [_paragraph(cause.by_hand + limit)]
     ids = " or ".join(f"[{finding}]" for finding in cause.findings)
     remedy = f"The guard {cause.remedy}" + (f" Its report may call this {ids}." if ids else "")
-    lines += ["The fix", _paragraph(f"{remedy} Use one of:"), _HOW]
-    return "\n".join([*lines, "Without the guard", _paragraph(cause.by_hand)])
+    guarded = [_paragraph(f"{remedy} Use one of:"), _HOW]
+    if needs_repair:
+        return [_paragraph(cause.by_hand), "Until then", *guarded]
+    return [*guarded, "Without the guard", _paragraph(cause.by_hand)]
 
 
 def _place(failure: Failure) -> list[str]:

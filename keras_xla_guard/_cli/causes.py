@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-
+from keras_xla_guard._cli.cause import BISECTS, MAYBE, Cause
+from keras_xla_guard._cli.machine_causes import MACHINE_CAUSES
+from keras_xla_guard._cli.notices import NOTICES
 from keras_xla_guard._diagnose import op_kinds
 from keras_xla_guard._diagnose.errors import Failure
-from keras_xla_guard._diagnose.installation import DEFECTS
 from keras_xla_guard._report.catalogue import KINDS
-
-
-@dataclasses.dataclass(frozen=True)
-class Cause:
-    what: str
-    # What the user can do without the guard.
-    by_hand: str
-    # What the guard does, to follow "The guard". Empty if it is no help.
-    remedy: str = ""
-    # The ids that the guard's report may then show.
-    findings: tuple[str, ...] = ()
-
 
 _OUTSIDE = "runs that op outside XLA, and compiles the rest."
 _REWRITES = "rewrites the op for XLA where it can, or else runs it outside."
 _NO_XLA = "Compile with jit_compile=False, which turns XLA off for the whole step."
+_PER_REPLICA = (
+    "Compile the model with jit_compile=False. In your own loop, put jit_compile=True only on the "
+    "function that computes one replica's gradients, and keep strategy.run and apply_gradients "
+    "outside it."
+)
+_BETWEEN_REPLICAS = (
+    "compiles each replica's work on its own device, and leaves what passes between them to "
+    "TensorFlow."
+)
 
 CAUSES = {
     "not-constant": Cause(
@@ -129,8 +126,40 @@ CAUSES = {
         "the full size and mask with keras.ops.where.",
         "handles a size that depends on the data, and says so if the mistake is the model's.",
         ("dynamic-size", "mask-padded"),
+        headline=MAYBE,
     ),
-    **{cause: Cause(defect.what, defect.fix) for cause, defect in DEFECTS.items()},
+    "merge-call": Cause(
+        "Under a tf.distribute strategy, the replicas meet inside a nested tf.function, as when "
+        "the optimizer combines their gradients. jit_compile=True makes the step such a function. "
+        "If the error stays with jit_compile=False, a @tf.function or a tf.cond of your own is "
+        "around that point, and has to go.",
+        _PER_REPLICA,
+        _BETWEEN_REPLICAS,
+        ("collective",),
+    ),
+    "replicas": Cause(
+        "The step uses a variable of another replica or GPU, as under MirroredStrategy. A compiled "
+        "function runs on one device, so jit_compile=True cannot span a tf.distribute strategy.",
+        _PER_REPLICA,
+        _BETWEEN_REPLICAS,
+        ("collective",),
+    ),
+    "new-variable": Cause(
+        "The function makes a variable at its first call, in a way that XLA does not allow.",
+        "Build the model and the optimizer before the first compiled call.",
+    ),
+    "other-platform": Cause(
+        "The SavedModel holds code for XLA that was made for another kind of device, as in an "
+        "export from JAX.",
+        "Export on the kind of device that will serve, or give jax2tf both platforms in "
+        "native_serialization_platforms.",
+    ),
+    "internal": Cause(
+        "XLA failed one of its own checks as it compiled the step. That is a bug in XLA.",
+        "Try another release of TensorFlow, or compile with jit_compile=False.",
+        BISECTS,
+        ("compile-error",),
+    ),
     "abort": Cause(
         "XLA failed one of its own checks and ended the process. The usual trigger is a size that "
         "depends on the data, as after tf.boolean_mask, or an empty tensor.",
@@ -138,35 +167,22 @@ CAUSES = {
         "keeps such sizes and empty tensors away from XLA. It cannot catch other aborts.",
         ("mask-padded", "dynamic-size", "shape-plain"),
     ),
-    "slow-folding": Cause(
-        "XLA is working out a large constant as it compiles, one element at a time. That comes "
-        'from a big array that the step captures, or from average pooling with "same" padding.',
-        "Keep large arrays in a tf.Variable, or pass them to the step as arguments.",
-        "keeps costly constants from being folded, and rewrites such pooling.",
-    ),
-    "memory": Cause(
-        "The device ran out of memory in a compiled step.",
-        "Use a smaller batch, or compile with jit_compile=False.",
-    ),
     "compile-error": Cause(
         "XLA failed on this step, and the message is not one that this command knows.",
         "Run once with jit_compile=False. If that fails too, XLA is not the cause.",
-        "looks for the op that fails to compile, and runs it outside XLA.",
+        BISECTS,
         ("compile-error",),
+        headline="XLA failed, for a reason that is not known.",
     ),
-    "switched-off": Cause(
-        "Keras turned XLA off for the whole model, because of one layer, op determinism or "
-        "several replicas.",
-        "Move lookup, text and augmentation layers into your tf.data pipeline.",
-        "compiles all that it can, and names the layers that stay outside.",
-    ),
+    **MACHINE_CAUSES,
+    **NOTICES,
 }
 
 # What the user can do about an op without a kernel, by the finding that the guard has for it.
 _BY_HAND = {
     "python-callback": "Write the function with keras.ops, or call it in tf.data.",
     "input-pipeline": "Fetch the batch outside the step.",
-    "collective": "Compile only the part that computes the gradients.",
+    "collective": _PER_REPLICA,
     "lookup-table": "Move the lookup into your tf.data pipeline.",
     "side-effect": "Remove the tf.print, summary or debugging call, or move it out of the step.",
     "string-op": "Process text in tf.data.",
@@ -187,6 +203,9 @@ def cause_of(failure: Failure) -> Cause:
     if failure.op.startswith("CudnnRNN"):
         by_hand = "Pass use_cudnn=False to the LSTM or GRU, or compile with jit_compile=False."
         return Cause("{op} calls cuDNN, which XLA cannot do.", by_hand, _OUTSIDE, ("no-kernel",))
+    if failure.op.startswith("Horovod"):
+        by_hand = "Compile only the part that computes the gradients."
+        return Cause("{op} communicates between workers, which XLA cannot do.", by_hand, _OUTSIDE)
     if failure.is_dtype:
         return CAUSES["dtype"]
     return Cause(KINDS["no-kernel"].cause, _NO_XLA, _REWRITES, ("op-rewritten", "no-kernel"))

@@ -2,39 +2,69 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
-from keras_xla_guard._diagnose import errors
+from keras_xla_guard._diagnose import errors, wordings
 
 _LONGEST_MESSAGE = 100_000
+# From the least telling to the most. A cause that is not listed outranks them all, since a fault
+# such as a wrong cuDNN is logged before the vaguer errors that it leads to.
+_RANKS = (
+    ("harmless",),
+    tuple(wordings.NOTICES),
+    ("not-xla", "unclear"),
+    ("suspect",),
+    ("gpu-library", "nccl"),
+    tuple(wordings.PLAIN_CAUSES),
+    ("compile-error", "internal"),
+    ("gpu-fault", "kernel-launch"),
+    ("kernel-compiler", "convolution", "autotuning", "assembler", "compiler-crash"),
+)
+# What a cause comes down to, if the log has this clue.
+_NARROWED = {
+    ("not-linked", "serving"): "serving",
+    ("gpu-code", "new-gpu"): "new-gpu",
+    ("kernel-launch", "new-gpu"): "new-gpu",
+}
 
 
 def last_failure(pieces: Iterable[str]) -> errors.Failure | None:
-    """XLA's last failure, which often brings other errors after it. Or else the last error."""
+    """The last of the log's most telling failures."""
     best = None
+    clues: set[str] = set()
     for message, is_overlap in _messages(pieces):
+        clues.update(c for c, each in wordings.CLUES.items() if wordings.search(each, message))
         failure = errors.read(message)
         if failure is None:
             continue
         # An overlap may hold only the end of a message that has been read in full.
         is_remnant = is_overlap and failure.cause in ("compile-error", "shapes")
-        if best is None or _weight(failure) >= _weight(best) + is_remnant:
+        if best is None or _rank(failure) >= _rank(best) + is_remnant:
             best = failure
-    return best
+    return best and _with_clues(best, frozenset(clues))
 
 
-def _weight(failure: errors.Failure) -> int:
-    if failure.is_xla:
-        # That message follows the one that says what is missing.
-        return 2 if failure.cause == "kernel-compiler" else 3
-    return int(failure.cause not in errors.NOTICES)
+def _rank(failure: errors.Failure) -> int:
+    return next((n for n, causes in enumerate(_RANKS) if failure.cause in causes), len(_RANKS))
+
+
+def _with_clues(failure: errors.Failure, clues: frozenset[str]) -> errors.Failure:
+    failure = dataclasses.replace(failure, clues=clues)
+    if not failure.is_proven and "jit-compile" in clues:
+        cause = "suspect" if failure.cause == "not-xla" else failure.cause
+        return dataclasses.replace(failure, cause=cause, is_proven=True)
+    for (cause, clue), narrower in _NARROWED.items():
+        if failure.cause == cause and clue in clues:
+            return dataclasses.replace(failure, cause=narrower)
+    return failure
 
 
 def _messages(pieces: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """The log, cut where each message starts. A long stretch comes in parts that overlap."""
     pending, is_overlap = "", False
     for piece in pieces:
-        pending += errors.squeeze(piece)
+        pending += wordings.squeeze(piece)
         start = 0
         for match in errors.MESSAGE_START.finditer(pending):
             if match.start():

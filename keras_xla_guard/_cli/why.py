@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     except (EOFError, zlib.error):
         raise Refusal(f"{name} is damaged or incomplete.") from None
     print(answers.answer(failure))
-    return int(failure is None or failure.cause in ("unclear", "compile-error"))
+    return int(failure is None or failure.cause in ("unclear", "suspect", "compile-error"))
 
 
 def _scan(file: Any, name: str) -> Failure | None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import re
 
+from keras_xla_guard._diagnose import wordings
 from keras_xla_guard._diagnose.installation import DEFECTS
+from keras_xla_guard._diagnose.wordings import NAME, OP, search, squeeze, wording
 
 _NODE = re.compile(r"\{\{node ([^}\s]+)\}\}|\bnode '?([\w./>-]+)'?|\bNode: '([^']+)'")
 _NOISE = re.compile(
@@ -16,167 +18,105 @@ _NOISE = re.compile(
 )
 _LONGEST_GIST = 240
 
-# From here on, text is matched squeezed, because pasting changes spaces, line ends and quotes.
-# Every repetition is bounded, so that the time is linear.
-_SQUEEZED_OUT = bytes(range(33)) + b"'\"`\\\x7f"
-_NAME = r"([\w./>-]{1,500}?)"
-_OP = r"(\w{1,80}?)"
-
-
-def squeeze(text: str) -> str:
-    """`text` without spaces, quotes, backslashes and all that is not printable ASCII."""
-    return text.encode("ascii", "ignore").translate(None, _SQUEEZED_OUT).decode()
-
-
-def _wording(*phrases: str) -> list[re.Pattern[str]]:
-    # One pattern each: `re` is far faster at a search that starts with fixed text.
-    return [re.compile(phrase.replace(" ", "")) for phrase in phrases]
-
-
-# What only XLA says, by cause. The first cause that matches wins. A group is the op's type.
-_CAUSES = {
-    **{cause: _wording(*defect.messages) for cause, defect in DEFECTS.items()},
-    "no-kernel": _wording(f"No registered {_OP} OpKernel for XLA_"),
-    "not-constant": _wording(
-        f"with op {_OP} must be a compile-time constant",
-        f"to {_OP} operator must be a compile-time constant",
-        "must be a compile-time constant",
-        "XLA compilation requires that operator arguments",
-    ),
-    "nondeterministic": _wording(
-        "deterministic XLA implementation", "run-to-run determinism is required"
-    ),
-    "unbounded-loop": _wording(
-        "XLA compilation requires a fixed (?:tensor list size|stack size)",
-        "inside (?:an)? XLA while_?loop",
-    ),
-    "empty-list": _wording(
-        "dim size 1 greater than dynamic slice dimension: 0",
-        r"ignoring set item because the update dim .{1,600}? Check failed",
-    ),
-    "list-shape": _wording("Invalid TensorList shape", "XLA doesnt support dynamic TensorArray"),
-    "list-boundary": _wording(
-        "TensorList crossing the XLA/TF boundary",
-        "Unsupported type in DataTypeToPrimitiveType: variant",
-    ),
-    "string": _wording("Unsupported type in DataTypeToPrimitiveType: string"),
-    "variable-shape": _wording("cannot be changed after initialization: old shape"),
-    "branch-shapes": _wording(
-        r"left_branch_shape\.", "Output shapes of then and else branches do not match"
-    ),
-    "loop-shapes": _wording("shapes of loop body do not match"),
-    "no-gradient": _wording(
-        "gradient registry has no entry for: (XlaDynamic(?:Update)?Slice)",
-        r"gradient registry has no entry for: Xla",
-        r"\(op type: (Xla\w{1,80})\)",
-    ),
-    "mixed-precision": _wording("Seen floating point types of different precisions"),
-    "dynamic-size": _wording(
-        r"\[(?<=[dfsu\d]\[)[\d,]{0,80}<=\d{1,20}[\],]",
-        "Reading input as constant from a dynamic tensor",
-        "not supported to have a dynamic dimension",
-    ),
-    "memory": _wording("Out of memory while trying to allocate"),
-    # Newer releases log only the name of the source file, without its folder.
-    "abort": _wording(
-        r"xla/[\w/]{1,200}\.(?:cc|h):\d{1,6}\]Check failed",
-        r"(?:hlo_|xla_|shape_util|layout_util|literal|ir_emitter|algebraic_simpl|dynamic_padder)"
-        r"\w{0,40}\.(?:cc|h):\d{1,6}\]Check failed",
-        r"(?<![a-z_])shape\.(?:cc|h):\d{1,6}\]Check failed",
-    ),
-}
-# What is XLA's doing only in a message that shows XLA at work.
-_CAUSES_UNDER_XLA = {
-    "other-device": _wording("Trying to access resource"),
-    "dtype": _wording("Complex types not supported", "Unsupported type in DataTypeToPrimitiveType"),
-    "shapes": _wording(
-        "Input to reshape is a tensor with",
-        "Incompatible shapes",
-        "Matrix size-incompatible",
-        "Cannot concatenate arrays",
-        "Dimensions must be equal",
-    ),
-}
-_XLA_AT_WORK = _wording(
-    "tf2xla conversion failed",
-    r"OP_REQUIRES failed at xla_",
-    "Detected unsupported operations when trying to compile",
-    "following node is not compilable",
-    r"tensorflow\.org/xla/known_issues",
-    r"Check failure stack trace.{1,2000}?xla::",
+_NODES = wording(
+    rf"op_name={NAME}(?:\}}|source_file|stack_frame)",
+    rf"\{{\{{node {NAME}\}}\}}",
+    rf"\[\[node {NAME}\(defined at",
+    f"to node {NAME} with op",
+    f"Detected at node {NAME} defined at",
+    rf"\[\[(?=[A-Za-z]){NAME}\]\]",
 )
-# What a log may show without any error.
-NOTICES = {
-    "slow-folding": _wording("Constant folding an instruction is taking"),
-    "switched-off": _wording("Proceeding with jit_compile=False"),
-}
-_CLEARED = _wording("XLA is not the cause")
-_NODES = _wording(
-    rf"op_name={_NAME}(?:\}}|source_file|stack_frame)",
-    rf"\{{\{{node {_NAME}\}}\}}",
-    rf"\[\[node {_NAME}\(defined at",
-    f"to node {_NAME} with op",
-    f"Detected at node {_NAME} defined at",
-    rf"\[\[(?=[A-Za-z]){_NAME}\]\]",
+_OP_TYPE = re.compile(f"op_type={OP}op_name")
+_CALL = re.compile(r"(Stateful)?PartitionedCall|cluster_|xla_compile|xla_run|__inference")
+# Python's own errors, which no compiler raises. A traceback may quote `except KeyError:`.
+_PYTHON_ERRORS = "|".join(
+    f"{name}Error:(?<!except{name}Error:)"
+    for name in "Key Name Attribute Import ModuleNotFound FileNotFound Permission Syntax".split()
 )
-_OP_TYPE = re.compile(f"op_type={_OP}op_name")
-_CALL = re.compile(r"(Stateful)?PartitionedCall|cluster_|__inference")
-# Where a message starts. The named classes are seldom a plain mistake of the user's.
+_CRASHES = r"Segmentationfault|Aborted\(|Killed|FatalPythonerror"
 MESSAGE_START = re.compile(
-    "Error:|Exception:|OP_REQUIRES|XlaRuntimeError:|JaxRuntimeError:|InternalError:"
+    f"Error:|Exception:|OP_REQUIRES|(?:Xla|Jax)RuntimeError:|InternalError:|{_PYTHON_ERRORS}"
+    f"|{_CRASHES}"
 )
 _MAY_BE_XLA = re.compile(r"XLA|Xla|HLO|jit_compile|experimental_compile|[fsu](?:16|32|64)\[")
+_GUARD_CLEARS_XLA = wording("XLA is not the cause")
+# An op that ran by itself, a missing plain kernel, tf.data, and what Keras checks as it traces.
+_NOT_COMPILED = wording(
+    r"\[Op:(?!__)",
+    "OpKernel for [CG]PU devices",
+    r"\[\[(?:\{\{node )?Iterator",
+    "is incompatible with (?:the )?layer",
+    "Arguments target and output must have the same",
+    r"Shapes \([\w,]{0,80}\) and \([\w,]{0,80}\) are incompatible",
+    "Data cardinality is ambiguous",
+    "Failed to convert a NumPy array",
+    "A KerasTensor (?:cannot be used|is symbolic)",
+    "Unrecognized keyword arguments",
+)
 _REACH = 30_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    # A key of the tables above; or "compile-error" if XLA failed for a cause that is not in them,
-    # "not-xla", or "unclear".
+    # A key of the tables in `wordings`, or one of these: "compile-error" if XLA failed for another
+    # cause, "not-xla", "suspect" if the error has a trace of XLA, and "unclear" if it has none.
     cause: str
     op: str = ""
     node: str = ""
     # Whether XLA has a kernel for the op, but for other types.
     is_dtype: bool = False
-
-    @property
-    def is_xla(self) -> bool:
-        return self.cause not in (*NOTICES, "not-xla", "unclear")
+    # Whether the verdict stands whatever the rest of the log shows.
+    is_proven: bool = True
+    # The keys of `wordings.CLUES` that the whole log shows.
+    clues: frozenset[str] = frozenset()
 
 
 def read(message: str) -> Failure | None:
     """What one message says, if it is an error. Its spaces, line ends and quotes do not matter."""
     text = squeeze(message)
-    if _search(_CLEARED, text):
+    if search(_GUARD_CLEARS_XLA, text):
         return _failure("not-xla", text)
-    at_work = _search(_XLA_AT_WORK, text)
-    for cause, wording in {**_CAUSES, **(_CAUSES_UNDER_XLA if at_work else {})}.items():
-        if match := _search(wording, text):
-            return _failure(cause, text, match)
+    at_work = search(wordings.XLA_AT_WORK, text) is not None
+    by_context = wordings.CAUSES_UNDER_XLA if at_work else wordings.PLAIN_CAUSES
+    for table in (wordings.CAUSES, wordings.LIKELY_CAUSES, by_context, wordings.GPU_CAUSES):
+        for cause, patterns in table.items():
+            if match := search(patterns, text):
+                is_proven = at_work or table is not wordings.LIKELY_CAUSES
+                return dataclasses.replace(_failure(cause, text, match), is_proven=is_proven)
     if at_work:
         return _failure("compile-error", text)
     start = MESSAGE_START.match(text)
-    if start is None or start[0] == "OP_REQUIRES":
-        return next((Failure(c) for c, wording in NOTICES.items() if _search(wording, text)), None)
-    text = text[:_REACH]
-    failure = _failure("not-xla", text)
+    if start is not None and start[0] != "OP_REQUIRES":
+        return _unknown_error(start[0], text[:_REACH])
+    if "Checkfailed" in text or "Traceback(" in text:
+        return Failure("unclear")
+    notices = (cause for cause, patterns in wordings.NOTICES.items() if search(patterns, text))
+    return next(map(Failure, notices), None)
+
+
+def _unknown_error(start: str, text: str) -> Failure:
+    """XLA is cleared only by a sign that something else raised the error, never by silence."""
+    failure = _failure("unclear", text)
+    if _MAY_BE_XLA.search(text) or "Checkfailed" in text:
+        return dataclasses.replace(failure, cause="suspect")
+    if search(_NOT_COMPILED, text):
+        return dataclasses.replace(failure, cause="not-xla")
     # A plain kernel's error names its op. One from a launch of XLA names only the call.
-    names_only_a_call = not failure.node and ("[Op:__" in text or "{{node" in text)
-    if start[0] not in ("Error:", "Exception:") or names_only_a_call or _MAY_BE_XLA.search(text):
-        return dataclasses.replace(failure, cause="unclear")
+    is_whole = "[Op:__" in text
+    if start == "InternalError:" or (not failure.node and (is_whole or "{{node" in text)):
+        return dataclasses.replace(failure, cause="suspect")
+    # A message that was cut short may have lost the line in which XLA names itself.
+    if re.match(_PYTHON_ERRORS, start) or (failure.node and is_whole):
+        return dataclasses.replace(failure, cause="not-xla", is_proven=False)
     return failure
 
 
-def _search(wording: list[re.Pattern[str]], text: str) -> re.Match[str] | None:
-    return next(filter(None, (pattern.search(text) for pattern in wording)), None)
-
-
 def _failure(cause: str, text: str, match: re.Match[str] | None = None) -> Failure:
-    if cause in DEFECTS:
+    if cause in DEFECTS or cause in wordings.GPU_CAUSES or cause == "gpu-code":
         return Failure(cause)  # Whichever op the message names, it was only the first to run.
     at = match.start() if match else 0
     before, after = text[max(0, at - _REACH) : at], text[at : at + _REACH]
-    named = _search(_NODES, after) or _search(_NODES, before)
+    named = search(_NODES, after) or search(_NODES, before)
     node = named[1] if named and not _CALL.match(named[1].rpartition("/")[2]) else ""
     typed = match if match and match.groups() else _OP_TYPE.search(after)
     # By default a node is named after its op, with a number if that name is taken.

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.target import uses_tf32
 from keras_xla_guard._entry.api import guard, report
 from keras_xla_guard._runtime.trace import current_target
@@ -84,6 +85,21 @@ def _determinism() -> Iterator[None]:
 def xla_compiles() -> str:
     check_installation(current_target([]).default_device)
     return "A small function compiles and runs."
+
+
+def convolution() -> str:
+    """A cuDNN of the right version can still have no algorithm for what XLA asks of it."""
+
+    def layer(x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.relu(tf.nn.conv2d(x, _normal(3, 3, 8, 16), 1, "SAME") + _normal(16))
+
+    try:
+        compiled = tf.function(_with_gradient(layer), jit_compile=True, autograph=False)
+        _results(compiled, (8, 16, 16, 8))
+    except tf.errors.OpError as error:
+        said = errors.gist(error.message)
+        raise Fault(f"Try pip install -U nvidia-cudnn-cu12. XLA said: {said}") from None
+    return "It compiles and runs, with its gradient."
 
 
 def python_callback() -> str:
@@ -160,6 +176,7 @@ def speed() -> str:
 # The others are tried only if the first passes.
 CHECKS: dict[str, Callable[[], str]] = {
     "XLA": xla_compiles,
+    "Convolution": convolution,
     "Python callback": python_callback,
     "Boolean mask": boolean_mask,
     "Loop without a bound": unbounded_loop,

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_xla_guard import __version__
 from keras_xla_guard._diagnose import errors
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._doctor import cuda
 from keras_xla_guard._doctor.checks import CHECKS, Fault
 from keras_xla_guard._report.findings import FindingError
 
@@ -41,20 +42,41 @@ def machine() -> dict[str, Any]:
 
 
 def _describe(details: dict[str, Any]) -> str:
-    capability = ".".join(map(str, details.get("compute_capability") or ()))
+    capability = cuda.dotted(details.get("compute_capability") or ())
     return details.get("device_name", "unnamed") + f" ({capability})" * bool(capability)
 
 
 def examine() -> Iterator[Result]:
     """The CPU, and one GPU of each kind."""
+    yield from _checks_on("CPU:0")
     gpus = tf.config.list_physical_devices("GPU")
-    kinds = [_describe(tf.config.experimental.get_device_details(gpu)) for gpu in gpus]
-    for device in ["CPU:0", *(f"GPU:{kinds.index(kind)}" for kind in dict.fromkeys(kinds))]:
-        for place, name in enumerate(CHECKS):
-            result = _run(device, name)
-            yield result
-            if not (result.passed or place):
-                break
+    details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    kinds = list(map(_describe, details))
+    for index in map(kinds.index, dict.fromkeys(kinds)):
+        # These come first, since XLA may end the process on a card that it does not know.
+        yield from comparisons(f"GPU:{index}", details[index])
+        yield from _checks_on(f"GPU:{index}")
+
+
+def comparisons(device: str, details: dict[str, Any]) -> Iterator[Result]:
+    """Only an NVIDIA card has a compute capability."""
+    card = details.get("compute_capability")
+    if not card or not tf.test.is_built_with_cuda():
+        return
+    built = cuda.build()
+    for name, check in cuda.CHECKS.items():
+        try:
+            yield Result(device, name, True, check(tuple(card), built))
+        except Fault as fault:
+            yield Result(device, name, False, str(fault))
+
+
+def _checks_on(device: str) -> Iterator[Result]:
+    for place, name in enumerate(CHECKS):
+        result = _run(device, name)
+        yield result
+        if not (result.passed or place):
+            break
 
 
 def _run(device: str, name: str) -> Result:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -17,10 +17,11 @@ from keras_xla_guard._entry import functions, models
 from keras_xla_guard._entry.explain import keeping_python_seeds, options_for
 from keras_xla_guard._explain.dry_run import examine
 from keras_xla_guard._explain.steps import TracedStep
-from keras_xla_guard._export import endpoint
+from keras_xla_guard._export import endpoint, without_xla
 from keras_xla_guard._export import folder as folders
 from keras_xla_guard._export.assembly import standalone_call
 from keras_xla_guard._export.module import Variant, build_module
+from keras_xla_guard._graph.ir import Node
 from keras_xla_guard._graph.op_types import PYTHON_CALLS
 from keras_xla_guard._options import FunctionOptions, Options, listing_options
 from keras_xla_guard._report import text
@@ -61,7 +62,7 @@ def export(
             run in XLA, and those of other shapes run the plain form.
         batch_sizes: Further batch sizes to verify and run in XLA.
         **options: As for `guard`. Those of a guarded target are the defaults. No plan is timed,
-            so `mode="auto"` is `mode="xla"`.
+            so `mode="auto"` is `mode="xla"`. With `mode="off"` the file has no XLA in it.
 
     Returns:
         The report.
@@ -75,6 +76,8 @@ def export(
         step, served = _endpoint_of(target, example_inputs, tracing)
         signature, plain = served.trace_for_any_shape()
         _refuse_python(plain)
+        if parsed.is_off:
+            _refuse_xla_ops(plain)
         # By their shapes, so that none is verified twice.
         batches = {
             str(exact := endpoint.exact_signature(signature, each)): (exact, each)
@@ -88,7 +91,13 @@ def export(
         raise StrictModeError(result)
     variants = [variant for variant, _ in forms if variant]
     module, signatures = build_module(plain, len(signature), variants)
-    folders.write(path, lambda where: tf.saved_model.save(module, where, signatures))
+
+    def save(where: str) -> None:
+        tf.saved_model.save(module, where, signatures)
+        if parsed.is_off:
+            without_xla.remove_xla(where, served.examples)
+
+    folders.write(path, save)
     EventLog(step.blank_report(), parsed.verbose).update(result.functions[0])
     return result
 
@@ -115,22 +124,34 @@ def _endpoint_of(
 
 
 def _refuse_python(traced: TracedStep) -> None:
+    if node := _first_op(traced, PYTHON_CALLS.__contains__):
+        lines = [
+            "This step cannot be exported, since it calls back into Python (tf.py_function or "
+            "tf.numpy_function), and a SavedModel holds no Python.",
+            *text.where(finding_at("python-callback", node)),
+            "Write that function with TensorFlow's ops, or call it outside the model.",
+        ]
+        raise ValueError("\n".join(lines))
+
+
+def _refuse_xla_ops(traced: TracedStep) -> None:
+    if node := _first_op(traced, without_xla.needs_xla):
+        lines = [
+            f'This step cannot be exported with mode="off", since only XLA can run {node.op}.',
+            *text.where(finding_at("no-kernel", node)),
+            without_xla.ADVICE,
+        ]
+        raise ValueError("\n".join(lines))
+
+
+def _first_op(traced: TracedStep, is_wanted: Callable[[str], bool]) -> Node | None:
     graph = traced.concrete.graph
     found = scan(graph)
-    if PYTHON_CALLS.isdisjoint(found.op_counts):
-        return
+    wanted = set(filter(is_wanted, found.op_counts))
+    if not wanted:
+        return None
     nodes = import_graph(graph, len(graph.outputs), found).walk()
-    callback = finding_at("python-callback", next(n for n in nodes if n.op in PYTHON_CALLS))
-    raise ValueError(
-        "\n".join(
-            [
-                "This step cannot be exported, since it calls back into Python (tf.py_function or "
-                "tf.numpy_function), and a SavedModel holds no Python.",
-                *text.where(callback),
-                "Write that function with TensorFlow's ops, or call it outside the model.",
-            ]
-        )
-    )
+    return next((node for node in nodes if node.op in wanted), None)
 
 
 def _form(

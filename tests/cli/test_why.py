@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_xla_guard._cli import causes, log_files, scanning
 from keras_xla_guard._cli.main import main
-from keras_xla_guard._diagnose import errors
+from keras_xla_guard._diagnose import wordings
 from keras_xla_guard._report.catalogue import KINDS
 
 pytestmark = pytest.mark.core
@@ -140,6 +140,8 @@ SAVED = {
     "wrapped in a gutter": lambda text: numbered(wrapped(text, 31), "{:4} | {}"),
     "wrapped and quoted": lambda text: numbered(wrapped(text, 17), "> {1}"),
     "time stamps": lambda text: numbered(wrapped(text, 60), "2025-01-02T03:04:05.678Z {1}"),
+    "Docker Compose": lambda text: numbered(wrapped(text, 60), "trainer-1  | {1}"),
+    "MPI": lambda text: numbered(wrapped(text, 60), "[1,0]<stderr>:{1}"),
     "curly quotes": lambda text: re.sub("'(\\w+)'", "\u2018\\1\u2019", text),
     "Windows-1252": lambda text: text.replace("'", "\u2019").encode("cp1252"),
     "HTML": lambda text: (
@@ -220,7 +222,9 @@ def test_bad_files(why, capsys):
 
 
 def test_every_cause_has_an_answer_and_real_finding_ids():
-    assert {*errors._CAUSES, *errors._CAUSES_UNDER_XLA} - set(causes.CAUSES) == {"no-kernel"}
+    tables = "CAUSES LIKELY_CAUSES CAUSES_UNDER_XLA PLAIN_CAUSES GPU_CAUSES NOTICES".split()
+    known = {cause for table in tables for cause in getattr(wordings, table)}
+    assert known - set(causes.CAUSES) == {"no-kernel"}
     ids = {finding for cause in causes.CAUSES.values() for finding in cause.findings}
     assert ids | set(causes._BY_HAND) <= set(KINDS)
 
@@ -274,3 +278,148 @@ def test_closed_standard_input(capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     assert main(["why"]) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+START_UP = """E cuda_fft.cc:467] Unable to register cuFFT factory: one has already been registered
+W computation_placer.cc:177] computation placer already registered.
+I service.cc:152] XLA service 0x1 initialized for platform CUDA
+I device_compiler.h:188] Compiled cluster using XLA!
+Traceback (most recent call last):
+  File "job.py", line 3, in <module>
+"""
+CALL = "\n\t [[{{node StatefulPartitionedCall}}]] [Op:__inference_step_9]"
+CONV = (
+    "InternalError: Autotuner could not find any supported configs for HLO: %c = f32[8,4,6,6] "
+    'custom-call(%a, %b), custom_call_target="__cudnn$convForward", metadata={op_type="Conv2D" '
+    f'op_name="net/stem/convolution" source_file="ops.py"}}{CALL}'
+)
+RESOURCE = (
+    "InvalidArgumentError: Trying to access resource {} located in device /job:localhost/replica:0"
+    "/task:0/device:{} from device /job:localhost/replica:0/task:0/device:GPU:0\n"
+    " Cf. https://www.tensorflow.org/xla/known_issues"
+)
+MERGE = "RuntimeError: `merge_call` called while defining a new graph or a tf.function."
+NO_COMPILER = "UNIMPLEMENTED: Could not find compiler for platform CUDA: NOT_FOUND"
+HANDLE = "InternalError: 'cuLaunchKernel(f)' failed with 'CUDA_ERROR_INVALID_HANDLE' [Op:Cast]"
+BAD_PTX = f"W 'cuModuleLoadData(m)' failed with 'CUDA_ERROR_INVALID_PTX'\n{HANDLE}"
+OLD_CUDNN = "E Loaded runtime CuDNN library: 9.1.0 but source was compiled with: 9.3.0.\n"
+CLUSTER = "\n\t [[{{node cluster_4_1/xla_compile}}]] [Op:__inference_step_9]"
+# A log, the start of the answer, and words from the rest of it.
+GPU_LOGS = [
+    (CONV, "XLA failed", "Conv2D, at node net/stem/convolution", "-U nvidia-cudnn-cu12"),
+    (OLD_CUDNN + CONV, "The installation", "cuDNN fails to start"),
+    ("InternalError: Autotuning failed for HLO: %dot", "XLA failed", "autotune_level=0"),
+    (
+        "UnknownError: Failed to determine best cudnn convolution algorithm for: %c\n"
+        "Original error: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.",
+        "The device ran out of memory, in a step that XLA compiles",
+    ),
+    ("ResourceExhaustedError: OOM when allocating tensor", "The device ran out", "outside XLA"),
+    (
+        "LLVM ERROR: PTX version 8.5 does not support target 'sm_120'.\nAborted (core dumped)",
+        "The installation",
+        "CUDA 12.8",
+    ),
+    (f"name: a card, compute capability: 12.0\n{BAD_PTX}", "The installation", "GPU is newer"),
+    (BAD_PTX, "The installation", "Most often the card is newer"),
+    (BAD_PTX.replace("INVALID_PTX", "UNSUPPORTED_PTX_VERSION"), "The inst", "driver is older"),
+    (HANDLE, "The installation is the likely cause"),
+    (f"{AT_LAUNCH}INTERNAL: XLA requires ptxas version 11.8 or higher", "The inst", "ptxas"),
+    ("InternalError: ptxas exited with non-zero error code 2", "XLA failed", "installed ptxas"),
+    ("InternalError: bitcode module not found at ./opencl.bc", "The installation", "ROCM_PATH"),
+    (
+        "InternalError: RET_CHECK failure (xla/gpu_compiler.cc:1) dnn_support != nullptr",
+        "The installation",
+        "cuDNN",
+    ),
+    ("InternalError: RET_CHECK failure (xla/service/a.cc:1) a == b", "XLA is the", "bug in XLA"),
+    ("InternalError: Shared memory size limit exceeded", "XLA is the cause", "triton_gemm=false"),
+    ("InternalError: Failed to capture gpu graph", "XLA is the cause", "command_buffer"),
+    ("ptxas error: Feature '.bf16' requires .target sm_80", "XLA is the cause", "mixed_float16"),
+    ("LLVM ERROR: Cannot select: t9", "XLA is the likely cause"),
+    ("InternalError: CUDA_ERROR_ILLEGAL_ADDRESS [Op:Mul]", "XLA may be", "LAUNCH_BLOCKING"),
+    ("InternalError: Blas xGEMM launch failed [Op:MatMul]", "A CUDA library failed"),
+    ("InternalError: NCCL: unhandled system error", "NCCL failed", "shm-size"),
+    ("InternalError: Failed to call DoRnnForward", "XLA is not the cause", "use_cudnn=False"),
+    ("UnimplementedError: Determinism is not yet supported for X", "XLA is not the cause"),
+    (MERGE, "XLA is the likely cause", "strategy", "jit_compile=True"),
+    (f"@tf.function(jit_compile=True)\n{MERGE}", "XLA is the cause", "strategy"),
+    (RESOURCE.format("head/bias/replica_1/7", "CPU:1"), "XLA is the cause", "MirroredStrategy"),
+    (RESOURCE.format("Resource-2-at-0x1", "GPU:1"), "XLA is the cause", "MirroredStrategy"),
+    (RESOURCE.format("count/3", "CPU:0"), "XLA is the cause", "int64"),
+    (OLD_KERNEL.replace("Where", "NcclAllReduce"), "XLA is the cause", "strategy.run"),
+    (OLD_KERNEL.replace("Where", "HorovodAllreduce"), "XLA is the cause", "between workers"),
+    (f"InternalError: libdevice not found at .{CLUSTER}", "The inst", "--tf_xla_auto_jit"),
+    (f"InvalidArgumentError: Incompatible shapes{CLUSTER}", "XLA may be", "auto-clustering off"),
+    (
+        "in _update_step_xla\nInternalError: libdevice not found at .",
+        "The installation",
+        "jit_compile=False to the optimizer",
+    ),
+    (f"I tensorflow_serving/a.cc:1] Up\n{AT_LAUNCH}{NO_COMPILER}", "TensorFlow Serving", "2.18"),
+    (f'<AioRpcError of RPC: details = "{NO_COMPILER}">', "TensorFlow Serving", 'mode="off"'),
+    (f'{{"error": "{NO_COMPILER}"}}', "The installation", "TensorFlow Serving 2.18"),
+    ('{"error": "XLA compilation disabled"}', "TensorFlow Serving", "xla_cpu_compilation_enabled"),
+    ("NotFoundError: CPU is not among the platforms required by the module", "XLA is", "jax2tf"),
+    ("jax.errors.JaxRuntimeError: Autotuning failed for HLO", "XLA failed", "Through JAX"),
+]
+
+
+@pytest.mark.parametrize("case", GPU_LOGS, ids=range(len(GPU_LOGS)))
+def test_what_gpu_users_paste(why, case):
+    log, headline, *words = case
+    answer = why(log)
+    assert answer.startswith(headline) and "plug-in" not in answer
+    assert [word for word in words if word not in answer] == []
+    noisy = f"{START_UP}{log}\nRuntimeError: the trial failed"
+    assert why(wrapped(noisy, 37)) == why(SAVED["notebook"](noisy)) == answer
+
+
+def test_an_unknown_error_of_a_cluster_names_auto_clustering(why):
+    answer = why(f"InternalError: something new{CLUSTER}", status=1)
+    assert "--tf_xla_auto_jit" in answer and " Op " not in answer
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "RuntimeError: something new",
+        "ValueError: something new",
+        "InvalidArgumentError: something new\n\t [[{{node net/Reshape}}]]",
+        "@tf.function(jit_compile=True)\nAttributeError: 'NoneType' object has no attribute 'op'",
+        f"InternalError: something new{CALL}\nKeyError: 'val_loss'",
+        "    except KeyError:\n        pass",
+        "KeyError: 'caught'\nSegmentation fault (core dumped)",
+        "E Unable to register cuFFT factory\nEpoch 1/3\nKilled",
+        "F external/local_xla/xla/stream_executor/a.cc:1] Check failed: stream != nullptr",
+    ],
+)
+def test_xla_is_not_cleared_without_evidence(why, log):
+    assert why(log, status=1).startswith("The cause is not known")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "ModuleNotFoundError: No module named 'cv2'",
+        "ValueError: Input 0 of layer 'head' is incompatible with the layer",
+        "InvalidArgumentError: indices[0] = 9 is not in [0, 4) [Op:GatherV2]",
+    ],
+)
+def test_evidence_clears_xla_despite_its_start_up_lines(why, error):
+    assert why(START_UP + error).startswith("XLA is not the cause.")
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        (START_UP.partition("Traceback")[0], "harmless"),
+        ("W Skipping registering GPU devices...", "uses no GPU"),
+        ("E Results do not match the reference.", "doubts one of its kernels"),
+        ("E Very slow compile?", "slow to compile"),
+        ("W Ignoring Assert operator loss/Assert", "leaves out a check"),
+        ("W Using tf.random.uniform with XLA compilation will ignore seeds", "ignores a seed"),
+    ],
+)
+def test_warnings_without_an_error(why, log, words):
+    assert words in why(log)

@@ -10,6 +10,7 @@ from keras import layers
 from support import RETREATS, Callback, assert_close, normal, run_python, small_model
 
 from keras_xla_guard import StrictModeError, export, guard
+from keras_xla_guard._compat import xla_ops
 
 
 def exported(target, folder, *inputs, **options):
@@ -221,3 +222,91 @@ def test_bad_input_is_refused_by_name(tmp_path):
         with pytest.raises(error, match=words):
             call()
     assert not out.exists()
+
+
+def compiled_model():
+    model = small_model()
+    model.compile("sgd", "mse", jit_compile=True)
+    model.predict(normal(2, 4), verbose=0)
+    return model
+
+
+def nested_compiled_functions():
+    weight = tf.Variable(normal(4, 4))
+    inner = tf.function(lambda x: tf.tanh(x @ weight), jit_compile=True)
+
+    @tf.function(jit_compile=True)
+    def middle(x):
+        (y,) = tf.while_loop(lambda y: True, lambda y: (inner(y),), (x,), maximum_iterations=3)
+        return tf.cond(y[0, 0] > 0, lambda: inner(y), lambda: -inner(x))
+
+    return tf.function(lambda x: middle(x) + 1, jit_compile=True)
+
+
+def grouped_convolution():
+    # Keras compiles such a layer by itself.
+    grouped = layers.Conv1D(2, 1, groups=2)
+    return keras.Sequential([keras.Input((4,)), layers.Reshape((2, 2)), grouped])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        compiled_model,
+        lambda: tf.function(lambda x: tf.sin(x), jit_compile=True),
+        nested_compiled_functions,
+        lambda: guard(nested_compiled_functions(), verbose=0),
+        grouped_convolution,
+    ],
+)
+def test_mode_off_leaves_no_xla_in_the_file(tmp_path, make):
+    target, x = make(), normal(2, 4)
+    export(target, tmp_path, x, mode="off")
+    assert b"_Xla" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert_close(served(tmp_path, x), target(x))
+
+
+def test_mode_off_writes_the_fingerprint_of_the_edited_graph(tmp_path, monkeypatch):
+    save, checksums = tf.saved_model.save, []
+
+    def checksum(folder):
+        return tf.saved_model.experimental.read_fingerprint(str(folder)).saved_model_checksum
+
+    def noting(module, folder, signatures):
+        save(module, folder, signatures)
+        checksums.append(checksum(folder))
+
+    monkeypatch.setattr(tf.saved_model, "save", noting)
+    export(nested_compiled_functions(), tmp_path, normal(2, 4), mode="off")
+    assert checksum(tmp_path) not in (0, *checksums)
+
+
+def test_mode_off_names_the_op_that_needs_xla(tmp_path):
+    @tf.function(jit_compile=True)
+    def window(x):
+        return xla_ops.dynamic_slice(x, [0, 0], [1, 2])
+
+    @tf.function(jit_compile=True)
+    def sums(x):
+        return tf.raw_ops.SegmentSumV2(data=x, segment_ids=[0, 0], num_segments=1)
+
+    @tf.function(jit_compile=True)
+    def dilated(x):
+        with tf.device("CPU"):
+            volume = tf.reshape(tf.cast(x, tf.float64), [-1, 2, 2, 1, 1])
+            kernel = tf.ones([1, 1, 1, 1, 1], tf.float64)
+            return tf.nn.conv3d(
+                volume, kernel, [1] * 5, "SAME", dilations=[1, 2, 2, 1, 1], name="blur"
+            )
+
+    def calling(function):
+        return lambda x: function(x) * 2
+
+    for function, words in [
+        (window, "only XLA can run XlaDynamicSlice"),
+        (sums, r"(?s)only XLA can run SegmentSumV2.*test_export.py"),
+        (dilated, r"without XLA Conv3D \(node blur\) fails on the example: CPU .*dilated"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            export(calling(function), tmp_path / "out", normal(2, 4), mode="off")
+    assert not os.listdir(tmp_path)

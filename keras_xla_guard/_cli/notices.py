@@ -1,0 +1,64 @@
+"""What the messages mean that look like errors, and stop nothing."""
+
+from __future__ import annotations
+
+from keras_xla_guard._cli.cause import Cause
+
+_IF_IT_FAILED = "If the job failed, pass its whole output, with stderr."
+
+NOTICES = {
+    "slow-folding": Cause(
+        "XLA is working out a large constant as it compiles, one element at a time. That comes "
+        'from a big array that the step captures, or from average pooling with "same" padding.',
+        "Keep large arrays in a tf.Variable, or pass them to the step as arguments.",
+        "keeps costly constants from being folded, and rewrites such pooling.",
+        headline="There is no error, but XLA is slow to compile.",
+    ),
+    "switched-off": Cause(
+        "Keras turned XLA off for the whole model, because of one layer, op determinism or "
+        "several replicas.",
+        "Move lookup, text and augmentation layers into your tf.data pipeline.",
+        "compiles all that it can, and names the layers that stay outside.",
+        headline="There is no error, but the model runs without XLA.",
+    ),
+    "no-gpu": Cause(
+        "TensorFlow found no GPU, no driver or not all of CUDA's libraries, and runs on the CPU. "
+        "On a machine without a GPU, that is as it should be.",
+        "Check that nvidia-smi shows the card, and run pip install 'tensorflow[and-cuda]'. "
+        + _IF_IT_FAILED,
+        headline="No error was found, but TensorFlow uses no GPU.",
+    ),
+    "mismatch": Cause(
+        "As it timed several GPU kernels for one op, XLA found that their results differ. That is "
+        "most often rounding in 16 bits or TF32, and the job goes on.",
+        "Compare a few steps with jit_compile=False. Update cuDNN if they differ.",
+        "compares the compiled step with plain TensorFlow, and keeps a wrong op out of XLA.",
+        ("wrong-result",),
+        headline="There is no error, but XLA doubts one of its kernels.",
+    ),
+    "slow-compiling": Cause(
+        "XLA compiles the step, and times GPU kernels for it, once for each input shape.",
+        "Pad the batches to a few shapes, and use tf.while_loop in place of long Python loops. "
+        "XLA_FLAGS=--xla_gpu_autotune_level=0 skips the timing, and may give slower kernels.",
+        headline="There is no error, but XLA is slow to compile.",
+    ),
+    "ignored-assert": Cause(
+        "XLA drops assertions, so a bad input that plain TensorFlow would refuse goes unnoticed.",
+        "Check the inputs in tf.data, or run once with jit_compile=False.",
+        "keeps such checks, and raises plain TensorFlow's error.",
+        headline="There is no error, but XLA leaves out a check.",
+    ),
+    "ignored-seed": Cause(
+        "XLA ignores the seed of a tf.random op, so runs do not repeat.",
+        "Draw with keras.random and a SeedGenerator, or with tf.random's stateless functions.",
+        "gives seeded ops the numbers that plain TensorFlow draws.",
+        ("random-rewritten",),
+        headline="There is no error, but XLA ignores a seed.",
+    ),
+    "harmless": Cause(
+        "TensorFlow and XLA log such lines in healthy runs too: a factory that is registered "
+        "twice, spilled registers, an unknown PTX feature, or notes from the timing of kernels.",
+        f"Nothing is needed. {_IF_IT_FAILED}",
+        headline="No error was found, and the warnings that this command knows are harmless.",
+    ),
+}
