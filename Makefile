@@ -15,8 +15,10 @@ PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
 # keras-hub 0.32 cannot be imported with Keras 3.16.
 PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
+# XLA's GPU compiler, which the benchmark reaches by private names.
+PINS_gpu_compiler = jax==0.10.2 jaxlib==0.10.2 jax-cuda12-pjrt==0.10.2 nvidia-cuda-nvcc-cu12==12.9.86
 
-.PHONY: demo test test-core test-all test-every-keras test-ecosystem lint benchmark conformance
+.PHONY: demo test test-core test-all test-every-keras test-ecosystem lint benchmark benchmark-gpu conformance
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
@@ -55,6 +57,19 @@ benchmark: $(VENV)/ready
 	$(VENV)/bin/python -m benchmarks.jobs
 	$(VENV)/bin/python -m benchmarks.start_up
 	$(VENV)/bin/python -m benchmarks.serving
+
+# It needs Linux, and no GPU. `ARGS` are those of benchmarks.gpu.record_steps.
+benchmark-gpu: $(VENV)/ready .venv-gpu/compiler
+	rm -rf .venv-gpu/steps
+	$(VENV)/bin/python -m benchmarks.gpu.record_steps .venv-gpu/steps $(ARGS)
+	for card in t4 h100; do \
+		.venv-gpu/bin/python -m benchmarks.gpu.count_steps --card $$card .venv-gpu/steps/*.xz || exit 1; \
+	done
+
+.venv-gpu/compiler:
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install -q $(PINS_gpu_compiler)
+	touch $@
 
 conformance: $(VENV)/ready
 	$(VENV)/bin/python -m benchmarks.conformance $(ARGS)

@@ -9,6 +9,7 @@ _FREE = {"add-dependency", "after-all", "async-done", "bitcast", "constant", "co
 _FREE |= {"get-tuple-element", "opt-barrier", "parameter", "tuple"}
 _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) .*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _OP = re.compile(r" ([a-z][a-z-]*)\(")
+_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 Counts = collections.Counter[str]
 
 
@@ -16,8 +17,10 @@ def count(hlo: str) -> Counts:
     """Has the keys "launches", "library" for those of cuBLAS and cuDNN, and "open loops".
 
     A loop counts once for each iteration. An open one, whose number of iterations XLA does not
-    know, counts once, and makes the host wait in each. A conditional counts as its longest branch.
+    know, makes the host wait in each. It is taken to run as often as the longest known loop, as a
+    gradient's loop does. A conditional counts as its longest branch.
     """
+    longest = max(map(int, _TRIPS.findall(hlo)), default=1)
     bodies = {"ENTRY" if is_entry else n: text for is_entry, n, text in _COMPUTATION.findall(hlo)}
 
     def within(name: str) -> Counts:
@@ -27,18 +30,20 @@ def count(hlo: str) -> Counts:
         op = match[1] if (match := _OP.search(line)) else "constant"
         called = {each: within(each) for each in _called(op, line) if each in bodies}
         if op == "while":
-            if trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', line):
-                body = called[re.findall(r"body=(%[\w.-]+)", line)[0]]
-                return body + Counts({k: (int(trips[1]) - 1) * body[k] for k in _PER_ITERATION})
-            return sum(called.values(), Counts({"open loops": 1}))
+            known = _TRIPS.search(line)
+            turn = (
+                called[re.findall(r"body=(%[\w.-]+)", line)[0]]
+                if known
+                else sum(called.values(), Counts())
+            )
+            repeats = (int(known[1]) if known else longest) - 1
+            later = Counts({key: repeats * turn[key] for key in ("launches", "library")})
+            return turn + later + Counts({"open loops": not known})
         if called:
             return max(called.values(), key=lambda each: each["launches"])
         return Counts(launches=op not in _FREE, library=op == "custom-call")
 
     return within("ENTRY")
-
-
-_PER_ITERATION = ("launches", "library")
 
 
 def _called(op: str, line: str) -> list[str]:

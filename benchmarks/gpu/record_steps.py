@@ -76,7 +76,9 @@ def _record_workload(name: str) -> Forms:
     job.model.compile(optimizer, job.loss, metrics=list(job.metrics), jit_compile=False)
     batch = next(iter(job.data))
     batch = batch if step == "train" else batch[:1]
-    forms = {"guard": [_program(call, True) for call in _regions(trace_model(job.model, step, batch))]}
+    forms = {
+        "guard": [_program(call, True) for call in _regions(trace_model(job.model, step, batch))]
+    }
     try:
         # Only a trace in XLA's context has loops whose gradients stock XLA can lower.
         stock = tf.function(getattr(job.model, f"{step}_step"), jit_compile=True, autograph=False)

@@ -13,7 +13,7 @@ from keras_xla_guard._diagnose.kernels import has_xla_kernel
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._faults import let_through
-from keras_xla_guard._graph.ir import Graph, Node, ancestors
+from keras_xla_guard._graph.ir import Graph, Node, ancestors, written_handles
 from keras_xla_guard._partition.layout import Layout, layout_of
 from keras_xla_guard._partition.plan import Plan, Policy, RegionPlan
 from keras_xla_guard._partition.planner import make_plan
@@ -61,7 +61,7 @@ def compile_step(
         if layout is Layout.GATED and policy.is_stock:
             layout = Layout.DIRECT
         regions: dict[RegionPlan, Region] = {}
-        takes_flag = False
+        takes_flag = _follows_earlier_steps(prepared, policy, layout)
         for wanted in plan.regions:
             finite = _finite_check(wanted, prepared, plan, policy, layout)
             requirements = _requirements(wanted, plan, policy, takes_flag, finite)
@@ -80,6 +80,14 @@ def compile_step(
             takes_flag = layout is Layout.ATOMIC and region.form.can_fail_in_a_step
         else:
             return Executable(prepared, policy, plan, layout, regions)
+
+
+def _follows_earlier_steps(prepared: Prepared, policy: Policy, layout: Layout) -> bool:
+    """Whether a step takes the flag of the one before, so that the host can read it late."""
+    is_checked = policy.checks_finite and layout is Layout.ATOMIC
+    return (
+        is_checked and prepared.target.queues_work and bool(written_handles(prepared.graph.nodes))
+    )
 
 
 def _serial_scatters(region: Region, policy: Policy) -> list[Node]:

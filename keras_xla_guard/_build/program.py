@@ -38,6 +38,8 @@ class Program:
     takes_tables: bool
     # Whether the status can be other than 0 for shapes that have passed a trial.
     status_matters: bool
+    # If there is one, it also takes an earlier step's flag, and writes nothing if that is down.
+    chained: FlatCall | None = None
 
 
 def build_program(
@@ -49,10 +51,25 @@ def build_program(
     if layout is Layout.ATOMIC and len(units) == len(regions) == 1:
         (region,) = regions.values()
         if set(graph.results) <= set(region.plan.outputs):
-            return Program(_launching(graph, region), region.xla, False, can_fail)
+            program = Program(_launching(graph, region), region.xla, False, can_fail)
+            return _with_a_first_flag(program, regions)
     function, takes_tables = assemble_step(prepared, plan, regions, layout, Form.INLINABLE)
     matters = takes_tables or (can_fail and layout is Layout.ATOMIC)
-    return Program(function.call, function, takes_tables, matters)
+    return _with_a_first_flag(Program(function.call, function, takes_tables, matters), regions)
+
+
+def _first_to_take_a_flag(regions: Mapping[RegionPlan, Region]) -> Region | None:
+    first = next(iter(regions.values()), None)
+    return first if first and first.requirements.takes_flag else None
+
+
+def _with_a_first_flag(program: Program, regions: Mapping[RegionPlan, Region]) -> Program:
+    if (region := _first_to_take_a_flag(regions)) is None:
+        return program
+    chained = program.call
+    return dataclasses.replace(
+        program, call=lambda inputs: chained([*inputs, region.raised_flag]), chained=chained
+    )
 
 
 def assemble_step(
@@ -61,7 +78,10 @@ def assemble_step(
     """Returns the step's function, and whether that takes the gates' tables."""
     graph, host = prepared.graph, prepared.target.host
     assembler = Assembler(plan, regions, host, layout, prepared.devices)
+    earlier = [argument(FLAG_DTYPE, ())] if _first_to_take_a_flag(regions) else []
+    assembler.flag = Value(earlier[0]) if earlier else None
     program = assembler.assemble(graph)
+    program.args += earlier
     on_host = Builder(program.nodes, device=host)
     if assembler.takes_tables:
         status = on_host.value("LookupTableSizeV2", Value(program.args[-1]), after=assembler.ends)
@@ -86,10 +106,10 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
     outputs = {value: index for index, value in enumerate(region.plan.outputs)}
     taken = [arguments[region.inputs[index]] for index in region.form.used]
     given = [*(outputs[value] for value in graph.results), -1]
-    launch, parameters = region.launch, region.parameters
+    launch, parameters, count = region.launch, region.parameters, len(graph.args)
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        results = launch([inputs[index] for index in taken] + parameters)
+        results = launch([inputs[index] for index in taken] + parameters + inputs[count:])
         return list(map(results.__getitem__, given))
 
     return run

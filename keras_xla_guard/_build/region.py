@@ -107,9 +107,16 @@ class Region:
 
     @functools.cached_property
     def parameters(self) -> list[tf.Tensor]:
+        return [self._on_its_device(tf.constant(each)) for each in self.form.parameters]
+
+    @functools.cached_property
+    def raised_flag(self) -> tf.Tensor:
+        return self._on_its_device(tf.constant(0, FLAG_DTYPE))
+
+    def _on_its_device(self, tensor: tf.Tensor) -> tf.Tensor:
         device = self.plan.colour.device
         with tf.device(device if is_present(device) else None):
-            return [tf.identity(tf.constant(each)) for each in self.form.parameters]
+            return tf.identity(tensor)
 
     @functools.cached_property
     def xla(self) -> Function:
@@ -171,7 +178,7 @@ class Region:
 
     def xla_inputs(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """What the form for XLA takes when it runs on its own."""
-        flag = [tf.constant(0, FLAG_DTYPE)] if self.requirements.takes_flag else []
+        flag = [self.raised_flag] if self.requirements.takes_flag else []
         return [inputs[index] for index in self.form.used] + self.parameters + flag
 
     def run_plain(self, inputs: list[tf.Tensor], optimized: bool) -> list[tf.Tensor]:

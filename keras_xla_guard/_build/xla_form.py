@@ -15,6 +15,7 @@ from keras_xla_guard._compat import attributes, tf_internals
 from keras_xla_guard._graph.definition import Definition, Form
 from keras_xla_guard._graph.ir import BODY_ATTRS, Graph, Node, Value
 from keras_xla_guard._rewrite.context import Requirements
+from keras_xla_guard._rewrite.hidden_nans import tests_scaled_gradients
 from keras_xla_guard._rewrite.lower import Lowered
 
 
@@ -102,7 +103,8 @@ def _digest(graph: Graph, known: dict[Graph, str]) -> str:
             (node.op, node.dtypes, node.shapes, edges, [places[each] for each in node.controls]),
             [(name, len(content)) for name, content in attrs],
             [_digest(body, known) for body in node.bodies],
-            node.rewrite and (node.rewrite.rule, _digest(node.rewrite.graph, known)),
+            node.rewrite and node.rewrite._replace(graph=_digest(node.rewrite.graph, known)),  # type: ignore[arg-type]
+            tests_scaled_gradients(node),
             (node.always_compiled, node.rule, bool(node.origin.layers), node.origin.is_gradient),
         ]
         digest.update(repr(facts).encode() + b"".join(content for _, content in attrs))

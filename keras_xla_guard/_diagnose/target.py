@@ -24,6 +24,11 @@ class Target:
         return device_type(self.default_device)
 
     @property
+    def queues_work(self) -> bool:
+        """Whether a call returns before its work is done, so that reading a result is a wait."""
+        return self.device_type != "CPU"
+
+    @property
     def host(self) -> str:
         return complete_device("/device:CPU:0", self.default_device)
 

@@ -43,6 +43,8 @@ class Rewrite(NamedTuple):
     rule: str
     # It takes the node's inputs and then its sizes, and gives its outputs.
     graph: Graph
+    # Whether XLA's own kernel is just as right, so that a plan without speed passes keeps that.
+    is_for_speed: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)

@@ -83,6 +83,9 @@ class Origin:
     def made_by(self, function: str) -> bool:
         return any(frame.name == function for frame in _frames(self.op))
 
+    def made_in(self, file_name: str) -> bool:
+        return any(os.path.basename(frame.filename) == file_name for frame in _frames(self.op))
+
     def is_keras_loop(self) -> bool:
         """Whether Keras's own code for fetching batches made this op."""
         frames = [f for f in _frames(self.op) if not f.filename.startswith(_framework_dirs()[:2])]

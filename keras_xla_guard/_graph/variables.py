@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import VARIABLE_READS, Graph, Node, Value, written_handles
 
-_LARGE_TABLE = 1 << 18
+# In elements. XLA would copy the first in a loop, and a trial could not afford to copy the second.
+_LARGE_TABLE, _HUGE_TABLE = 1 << 18, 1 << 28
 _BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "VariableShape")
 
 
@@ -54,15 +55,17 @@ def snapshot_variables(graph: Graph) -> dict[int, tf.DType]:
 
 
 def large_tables(graph: Graph) -> set[Value]:
-    """The large variables of which `graph` only gathers and scatters rows.
+    """The variables of which `graph` only gathers and scatters rows, and that must not be copied.
 
     Such a step costs far less than one copy of the variable.
     """
+    in_bodies = {value for node in graph.nodes if node.bodies for value in node.inputs}
     handles = (Value(arg) for arg in graph.args if arg.dtypes == [tf.resource])
     return {
         handle
         for handle in handles
-        if (handle.shape.num_elements() or 0) >= _LARGE_TABLE
+        if (handle.shape.num_elements() or 0)
+        >= (_LARGE_TABLE if handle in in_bodies else _HUGE_TABLE)
         if all(node.op.startswith(_BY_ROWS) for node in accesses(graph, handle))
     }
 

@@ -24,6 +24,8 @@ FLAG_DTYPE = tf.int64
 NOT_FINITE, FIRST_CHECK = 1, 2
 # The rule's name on the nodes of the finite check.
 FINITE_CHECK = "check_finite"
+# On a GPU, each kernel can combine this many for less than a kernel of their own costs.
+_FEW_CHECKS = 4
 
 
 def drop_assertions(graph: Graph, context: Context) -> None:
@@ -45,11 +47,12 @@ def fold_checks(graph: Graph, context: Context) -> None:
     on_data = taken + folder.fold(graph, taken)
     zero = builder.constant(0, FLAG_DTYPE)
     graph.results.append(_largest(builder, [zero, *on_data, *on_shapes]))
-    if on_data:
+    if on_data and (context.requirements.device_type == "CPU" or len(on_data) > _FEW_CHECKS):
         # Or XLA works the flag out anew in the update of each variable, and so compiles code that
         # grows with the square of their number.
         graph.results[-1] = builder.value("XlaOptimizationBarrier", graph.results[-1:])
         graph.results[-1].node.shapes = [tf.TensorShape([])]
+    if on_data:
         context.passed = builder.value("Equal", graph.results[-1], zero)
     graph.tidy()
 

@@ -7,8 +7,6 @@ gradients.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
 import tensorflow as tf
 
 from keras_xla_guard._graph import op_types
@@ -16,7 +14,8 @@ from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import ARGUMENT, Graph, Node, Value
 from keras_xla_guard._rewrite.checks import FINITE_CHECK
 from keras_xla_guard._rewrite.context import Context, FiniteCheck
-from keras_xla_guard._rewrite.hidden_nans import check_hidden_nans
+from keras_xla_guard._rewrite.finite_sums import assert_finite, edges_of_a_product
+from keras_xla_guard._rewrite.hidden_nans import check_hidden_nans, loss_scaling_branches
 from keras_xla_guard._rewrite.signs import Signs
 from keras_xla_guard._rewrite.templates import splice
 
@@ -24,11 +23,9 @@ from keras_xla_guard._rewrite.templates import splice
 # other input they give none, so checking their inputs raises no false alarm.
 _SAFE = frozenset(
     """Abs Add AddN AddV2 BroadcastTo Cast EnsureShape ExpandDims Identity Mul Neg Reshape Square
-    Squeeze Sub Transpose""".split()
+    Squeeze Sub Tile Transpose""".split()
 )
 _GIVEN = ("ReadVariableOp", "Const")
-# Smaller tensors are joined, since each reduction is a kernel of its own.
-_LARGEST_JOINED = 4096
 _SMALLER_FACTORS = 8
 
 
@@ -38,7 +35,11 @@ def check_finite(graph: Graph, context: Context) -> None:
         if context.requirements.ends_loops_at_nan:
             check_hidden_nans(graph, only_in_conditions=True)
         return
-    for inner in list(graph.graphs()):
+    # Loss scaling has tested the gradients that these apply.
+    scaled = {
+        each for node in loss_scaling_branches(graph) for b in node.bodies for each in b.graphs()
+    }
+    for inner in [each for each in graph.graphs() if each not in scaled]:
         is_outermost = inner is graph
         results = [graph.results[place] for place in wanted.results] if is_outermost else []
         trusts_arguments = is_outermost and wanted.trusts_inputs
@@ -47,7 +48,7 @@ def check_finite(graph: Graph, context: Context) -> None:
             checker.cover(value, value.node)
         for node in [node for node in inner.nodes if op_types.writes_a_variable(node.op)]:
             checker.cover_write(node)
-        checker.add_check()
+        checker.add_check(context.requirements.device_type)
     check_hidden_nans(graph)
 
 
@@ -89,9 +90,14 @@ class _Checker:
             value = pending.pop()
             if value not in self._seen and (value.dtype.is_floating or value.dtype.is_complex):
                 self._seen.add(value)
-                earlier = self._covered_by(value.node)
-                self._checked += [value] if earlier is None else []
+                is_by_factors = self._is_checked_by_its_factors(value.node)
+                edges = [] if is_by_factors else edges_of_a_product(self._builder, value)
+                earlier = None if edges else self._covered_by(value.node)
+                self._checked += (edges or [value]) if earlier is None else []
                 pending += earlier or []
+
+    def _is_checked_by_its_factors(self, node: Node) -> bool:
+        return _is_an_outer_product(node) and not self._has_padding
 
     def _signs_allowed(self, sink: Node) -> tuple[int, ...]:
         return tuple(sign for sign in (-1, 1) if (sink.source, sign) in self._wanted.infinities)
@@ -103,7 +109,7 @@ class _Checker:
         # An embedding's gradient is far smaller before this op, which also drops any padding.
         if node.op == "UnsortedSegmentSum" and not self._has_padding:
             return node.inputs
-        if _is_an_outer_product(node) and not self._has_padding:
+        if self._is_checked_by_its_factors(node):
             return node.inputs
         if self._is_a_fork(node):
             return None
@@ -114,7 +120,11 @@ class _Checker:
                 return []
             # XLA turns (a / b) / c into a / (b * c), which may underflow.
             is_chained = node.op != "Rsqrt" and "Div" in node.inputs[0].node.op
-            if not is_chained and self._signs.is_positive(node.inputs[-1]):
+            divisor = node.inputs[-1]
+            is_a_count = divisor.node.op == "Cast" and divisor.node.inputs[0].dtype.is_integer
+            if not is_chained and is_a_count and node.origin.is_gradient:
+                return node.inputs[:1]  # As in the gradient of a mean.
+            if not is_chained and self._signs.is_positive(divisor):
                 return node.inputs
         return None
 
@@ -124,7 +134,8 @@ class _Checker:
         In an optimizer the paths meet again, at the gradient. In a model they seldom do.
         """
         is_in_the_model = bool(node.origin.layers) or node.origin.is_gradient
-        full = {v for v in node.inputs if not self._is_given(v.node) and v.shape.rank != 0}
+        floats = (v for v in node.inputs if not v.dtype.is_integer)
+        full = {v for v in floats if not self._is_given(v.node) and v.shape.rank != 0}
         return is_in_the_model and len(full) > 1
 
     def _is_given(self, node: Node) -> bool:
@@ -133,23 +144,10 @@ class _Checker:
             return True
         return node.op in _GIVEN or (node.op == ARGUMENT and self._trusts_arguments)
 
-    def add_check(self) -> None:
-        if not self._checked:
-            return
-        builder, zero = self._builder, self._builder.constant(0.0, tf.float32)
-        flat = builder.constant([-1])
-        small, totals = list[Value](), list[Value]()
-        for value in _real_parts(builder, self._checked):
-            is_small = (value.shape.num_elements() or _LARGEST_JOINED + 1) <= _LARGEST_JOINED
-            # Times zero, every finite number is 0, so that the sum cannot overflow.
-            zeros = builder.value("Mul", value, builder.constant(0, value.dtype))
-            zeros = builder.value("Reshape", builder.value("Cast", zeros, DstT=tf.float32), flat)
-            (small if is_small else totals).append(zeros)
-        axis = builder.constant(0)
-        totals += [builder.value("ConcatV2", small, axis)] if len(small) > 1 else small
-        total = builder.value("AddN", [builder.value("Sum", each, axis) for each in totals])
-        builder.node("Assert", builder.value("Equal", total, zero), [zero])
-        self._graph.tidy()
+    def add_check(self, device_type: str) -> None:
+        if self._checked:
+            assert_finite(self._builder, self._checked, device_type)
+            self._graph.tidy()
 
 
 def _is_an_outer_product(node: Node) -> bool:
@@ -160,16 +158,6 @@ def _is_an_outer_product(node: Node) -> bool:
         return False
     *factors, product = (value.shape.num_elements() for value in (*node.inputs, Value(node)))
     return all([*factors, product]) and _SMALLER_FACTORS * sum(factors) <= product
-
-
-def _real_parts(builder: Builder, values: Iterable[Value]) -> Iterator[Value]:
-    for value in values:
-        if value.dtype.is_complex:
-            yield from (
-                builder.value(op, value, Tout=value.dtype.real_dtype) for op in ("Real", "Imag")
-            )
-        else:
-            yield value
 
 
 def _accumulated(write: Node) -> Value | None:

@@ -23,10 +23,11 @@ _AS_IN_PLAIN = ("ReadVariableOp", "Const")
 def check_hidden_nans(graph: Graph, only_in_conditions: bool = False) -> bool:
     """Adds an assertion for each such place, and returns whether there are any."""
     conditions = {node.bodies[0] for node in graph.walk() if node.op in LOOPS}
-    has_any = False
+    has_any, scaling = False, loss_scaling_branches(graph)
     for inner in list(graph.graphs()):
         builder = Builder(inner.nodes, rule=FINITE_CHECK)
-        tested, not_nan = ([], []) if only_in_conditions else (_tested(inner), _made_whole(inner))
+        tested = [] if only_in_conditions else _tested(inner, scaling)
+        not_nan = [] if only_in_conditions else _made_whole(inner)
         not_nan += _compared(inner) if inner in conditions else []
         if tested or not_nan:
             passes = [splice(builder, _is_finite, [each])[0] for each in dict.fromkeys(tested)]
@@ -49,9 +50,24 @@ def _deciding(predicates: list[Value]) -> list[Node]:
     )
 
 
-def _tested(graph: Graph) -> list[Value]:
-    """As loss scaling tests the gradients, to decide whether to apply them."""
-    deciding = _deciding([node.inputs[0] for node in graph.nodes if node.op in BRANCHES])
+def tests_scaled_gradients(node: Node) -> bool:
+    return node.op == "IsFinite" and node.origin.made_in("loss_scale_optimizer.py")
+
+
+def loss_scaling_branches(graph: Graph) -> set[Node]:
+    """Those by which Keras skips a step. Where float16 overflows, that is routine."""
+    branches = [node for node in graph.walk() if node.op in BRANCHES]
+    if not branches or not any(tf.float16 in node.dtypes for node in graph.walk()):
+        return set()
+    return {
+        each for each in branches if any(map(tests_scaled_gradients, _deciding(each.inputs[:1])))
+    }
+
+
+def _tested(graph: Graph, but_for: set[Node]) -> list[Value]:
+    """As a step may test its gradients, to decide whether to apply them."""
+    branches = (node for node in graph.nodes if node.op in BRANCHES and node not in but_for)
+    deciding = _deciding([node.inputs[0] for node in branches])
     return [n.inputs[0] for n in deciding if n.op in _TESTS and _is_computed(n.inputs[0])]
 
 

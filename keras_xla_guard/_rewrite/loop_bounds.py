@@ -64,10 +64,10 @@ def may_run_on(node: Node, knowledge: Knowledge) -> bool:
     """Whether `node` is or holds a loop that no limit known from shapes is sure to end."""
     # The gradient of a loop makes just as many iterations as that loop did.
     loops = (each for each in within([node]) if each.op in LOOPS and not each.origin.is_gradient)
-    return any(not any(_is_known(loop, c, knowledge) for c in counts(loop)) for loop in loops)
+    return any(not any(is_known(loop, c, knowledge) for c in counts(loop)) for loop in loops)
 
 
-def _is_known(loop: Node, count: Count, knowledge: Knowledge) -> bool:
+def is_known(loop: Node, count: Count, knowledge: Knowledge) -> bool:
     return loop.inputs[count.variable] in knowledge and count.limit in knowledge
 
 
@@ -83,7 +83,7 @@ def iteration_bound(
     """Adds nodes that compute, ahead of `loop`, the most iterations that it can make."""
     found = counts(loop)
     is_exact = _is_ended_by_counts(loop, found)
-    known = [count for count in found if _is_known(loop, count, knowledge)]
+    known = [count for count in found if is_known(loop, count, knowledge)]
     # A bound from the data costs a compilation for each value, so it is the second choice.
     for chosen in filter(None, (known, found)):
         is_tight = is_exact and len(chosen) == len(found)

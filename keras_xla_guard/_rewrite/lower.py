@@ -25,6 +25,7 @@ from keras_xla_guard._rewrite.pooling_bounds import bound_pooled_values
 from keras_xla_guard._rewrite.products import round_cancelling_products
 from keras_xla_guard._rewrite.slice_gradients import add_slices_in_place, read_before_clearing
 from keras_xla_guard._rewrite.summed_products import merge_summed_products
+from keras_xla_guard._rewrite.trip_counts import state_trip_counts
 from keras_xla_guard._rewrite.writes import settle_variables
 
 Pass = Callable[[Graph, Context], None]
@@ -55,7 +56,9 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
         replacements: dict[Value, Value] = {}
         substitutes: dict[Node, Node] = {}
         for node in inner.nodes[:]:
-            if node.rewrite is not None and node.source not in context.requirements.unrewritten:
+            if node.rewrite is None or node.source in context.requirements.unrewritten:
+                continue
+            if context.requirements.uses_speed_passes or not node.rewrite.is_for_speed:
                 builder, taken = Builder([], node, rule=node.rewrite.rule), node.inputs + node.sizes
                 results = builder.inline(node.rewrite.graph, taken, after=node.controls)
                 replacements.update(zip(node.outputs, results, strict=True))
@@ -93,6 +96,7 @@ PASSES: tuple[Pass, ...] = (
     lift_rates,
     merge_duplicates,
     keep_users_order,
+    state_trip_counts,
     # Every pass above may add checks, and the one below needs their flag.
     fold_checks,
     settle_variables,

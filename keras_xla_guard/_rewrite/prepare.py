@@ -130,7 +130,7 @@ class _Repairer:
             graph.nodes += match.size_nodes
             node.sizes, node.rewrite = (
                 match.sizes,
-                Rewrite(match.rule.function.__name__, match.graph),
+                Rewrite(match.rule.function.__name__, match.graph, match.rule.is_for_speed),
             )
             if match.rule.finding:
                 self.repairs[node] = match.rule.finding

@@ -70,6 +70,7 @@ class Rule:
     finding: str
     when: Callable[[Site], Hashable]
     sizes: Callable[[Site, Builder], list[Value]] | None
+    is_for_speed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,7 @@ def rule(
     when: Callable[[Site], Hashable] = is_blocked,
     sizes: Callable[[Site, Builder], list[Value]] | None = None,
     comes_first: bool = False,
+    is_for_speed: bool = False,
 ) -> Callable[[RuleFunction], RuleFunction]:
     """Declare a rule for `op_types`.
 
@@ -102,12 +104,13 @@ def rule(
         when: Whether it applies. By default, wherever XLA cannot take the op as it is.
         sizes: Gives values that the rule needs at compile time, as its last arguments.
         comes_first: Whether it goes before the other rules for the same op.
+        is_for_speed: Whether it is raced against XLA's own kernel, with the speed passes.
     """
 
     def register(function: RuleFunction) -> RuleFunction:
         for op_type in op_types:
             place = 0 if comes_first else len(_RULES[op_type])
-            _RULES[op_type].insert(place, Rule(function, finding, when, sizes))
+            _RULES[op_type].insert(place, Rule(function, finding, when, sizes, is_for_speed))
         return function
 
     return register

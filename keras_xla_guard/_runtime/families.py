@@ -68,7 +68,11 @@ def _rewritten(prepared: Prepared) -> list[Node]:
 
 def _sped_up(prepared: Prepared) -> list[Node]:
     patterns = product_summed_by, products_summed_by, slices_added_by, items_cleared_by
-    return [node for node in prepared.graph.walk() if any(find(node) for find in patterns)]
+    return [
+        node
+        for node in prepared.graph.walk()
+        if (node.rewrite and node.rewrite.is_for_speed) or any(find(node) for find in patterns)
+    ]
 
 
 def _in_later_parts(prepared: Prepared) -> list[Node]:

@@ -151,7 +151,9 @@ class GuardedFunction:
     def run_ahead(self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
         """Makes the call of that function and some upcoming ones at once, or else makes none."""
         traced = self._traced.get(name)
-        if traced is None or traced.has_faulted or self.options.mode != "auto":
+        if traced is None or traced.has_faulted or self.options.is_off:
+            return
+        if self.options.mode != "auto" and not any(s.queues_work for s in traced.sessions.values()):
             return
         key = traced.dispatcher.key(inputs)
         route = traced.dispatcher.table.get(key)
@@ -288,7 +290,7 @@ class GuardedFunction:
 
     def _outlook(self, traced: _Traced) -> Outlook:
         """For this trace's share of the calls: a short last batch has a trace of its own."""
-        outlook = self.step.outlook() if self.options.mode == "auto" else Outlook()
+        outlook = self.step.outlook()
         share = traced.calls / max(self._calls - traced.calls_before, traced.calls)
         # One call of a later trace says nothing of how often it will come.
         if traced.calls_before and traced.calls <= 1:

@@ -78,7 +78,7 @@ class Session:
         self._running: concurrent.futures.Future[Callable[[], events.Event]] | None = None
         self._fault: Finding | None = None
         self._threads: set[int] = set()
-        self._fits_beside_steps = True
+        self._fits_beside_steps, self.queues_work = True, target.queues_work
 
     def route(self, call: Call) -> Route:
         """Does or starts the work that is due before this step, and says how to run it."""
@@ -319,7 +319,7 @@ def _cost_model(trace: Trace, target: Target) -> CostModel:
         trace.writes,
         has_loops=any(op.endswith("While") for op in ops),
         has_convolutions=any(op.startswith(("Conv2D", "Conv3D")) for op in ops),
-        is_on_a_cpu=target.device_type == "CPU",
+        is_on_a_cpu=not target.queues_work,
         cores=host.cores(),
     )
 

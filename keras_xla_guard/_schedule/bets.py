@@ -10,7 +10,7 @@ from keras_xla_guard._schedule.costs import SHARE_IN_PYTHON, SHARE_OF_STOCK_XLA
 from keras_xla_guard._schedule.events import Task
 from keras_xla_guard._schedule.race import FAR_BEHIND
 from keras_xla_guard._schedule.state import State
-from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Shape, Variant
+from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Family, Shape, Variant
 
 # Ctrl-C and the progress bar wait for the end of a block. Predictions get longer, since cores fall
 # idle as each block of them starts and ends.
@@ -65,8 +65,8 @@ def _candidates(state: State, champion: Variant) -> Iterator[Variant]:
     plans = [PLAIN, search.first_guess or MOST_XLA, *(each.single for each in search.times)]
     has_blocks = block_size(state) > 0
     for plan in dict.fromkeys([*plans, *_next_family(state)]):
-        # Blocks of predictions call the code of single steps, which so has to come first.
-        merges = has_blocks and (state.costs.writes or state.runs(plan, shape))
+        # Where blocks call the code of single steps, that has to come first.
+        merges = has_blocks and (state.costs.compiles_blocks or state.runs(plan, shape))
         for variant in (plan, plan.merged)[: 1 + merges]:
             is_open = state.runs(variant, shape) or state.coverage_of(variant).lacks(shape)
             is_new = variant not in search.times and not _has_a_beaten_kin(state, variant)
@@ -89,8 +89,10 @@ def _next_family(state: State) -> Iterator[Variant]:
     is_far_ahead = (search.ratio(best, plain) or 1) <= _FAR_AHEAD
     for family in search.families:
         variant = Variant(best.families ^ {family})
-        is_wanted = family not in tried and (family in best.outside or not is_far_ahead)
-        if is_wanted and not _has_a_beaten_kin(state, variant):
+        # On a GPU the form to beat is XLA's own, however far behind plain is.
+        is_stocks_form = family is Family.SPEED_PASSES and not state.costs.is_on_a_cpu
+        is_wanted = family in best.outside or is_stocks_form or not is_far_ahead
+        if is_wanted and family not in tried and not _has_a_beaten_kin(state, variant):
             yield variant
             return
 
@@ -109,7 +111,9 @@ def _has_a_beaten_kin(state: State, variant: Variant) -> bool:
 def _saving(state: State, variant: Variant, champion: Variant, seconds: float) -> float:
     """What a step is expected to gain over the champion, whose step takes `seconds`."""
     search, costs = state.search, state.costs
-    leads_to = variant.merged if not costs.writes and variant.merged in search.times else variant
+    leads_to = (
+        variant.merged if not costs.compiles_blocks and variant.merged in search.times else variant
+    )
     if (ratio := search.ratio(leads_to if champion.is_merged else variant, champion)) is not None:
         return seconds * (1 - ratio)
     if variant.is_merged and (ratio := search.ratio(variant.single, champion)) is not None:
@@ -122,7 +126,7 @@ def _saving(state: State, variant: Variant, champion: Variant, seconds: float) -
     merged = (
         costs.xla_seconds(seconds, True) if champion.is_merged else costs.merged_seconds(single)
     )
-    if not costs.writes:
+    if not costs.compiles_blocks:
         return 0.0 if variant.is_merged else seconds - (merged if champion.is_merged else single)
     if variant.is_merged:
         return seconds - merged if merged <= (1 - LEAST_SAVING) * single else 0.0
@@ -131,13 +135,15 @@ def _saving(state: State, variant: Variant, champion: Variant, seconds: float) -
 
 def _bet_on(state: State, variant: Variant, champion: Variant, seconds: float) -> Bet | None:
     shape, costs = state.step.shape, state.costs
-    if variant != PLAIN and state.runs(variant, shape):
+    # Code that was only at hand has yet to show that it beats what the script would run.
+    is_unproven = not (state.script_uses_xla or state.compiling_seconds)
+    if (variant != PLAIN or is_unproven) and state.runs(variant, shape):
         return Bet(None, variant, False, 0.0, math.inf)  # Its work is paid for.
     saving = _saving(state, variant, champion, seconds)
     if saving <= 0:
         return None
     frequency, task = state.frequency(shape), None if variant == PLAIN else Task.PREPARE
-    if not (variant.uses_xla and (costs.writes or not variant.is_merged)):
+    if not (variant.uses_xla and (costs.compiles_blocks or not variant.is_merged)):
         slower = _LAPS_LOST * max(state.plain_seconds - seconds, 0) * (variant == PLAIN)
         return _if_it_pays(state, task, variant, costs.set_up_seconds + slower, saving * frequency)
     cost = compiling_cost(state, variant, shape)

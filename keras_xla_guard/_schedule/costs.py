@@ -53,6 +53,11 @@ class CostModel:
     cores: int = 2
 
     @property
+    def compiles_blocks(self) -> bool:
+        """Whether a block in XLA is a loop with code of its own. Others call that of single steps."""
+        return self.writes and self.is_on_a_cpu
+
+    @property
     def compiling_seconds(self) -> float:
         # A trace may reuse inner ones, or spend long in the user's Python.
         least, most = (each * self.ops for each in _TRACING_SECONDS_PER_OP)

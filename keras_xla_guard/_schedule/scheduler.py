@@ -96,8 +96,9 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
         _go_on_racing(state, state.race)
         return None
     champion = state.champion(step.shape)
-    # Blocks of predictions run the code of single steps.
-    champion = champion if state.costs.writes else champion.single
+    if work := _chain_steps(state, champion):
+        return work
+    champion = champion if state.costs.compiles_blocks else champion.single
     # Gates keep samples as the step runs, and a block is checked on its own batches.
     is_checkable = (
         step.room_in_a_block if champion.is_merged else not state.coverage_of(champion).has_gates
@@ -108,6 +109,19 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
     if state.strategy is Strategy.TIMED and is_measured and state.plain_can_run:
         return _place_a_bet(state)
     return None
+
+
+def _chain_steps(state: State, champion: Variant) -> Work | None:
+    """On a GPU, a block runs the same code as single steps and waits less, so it needs no race."""
+    step, variant, times = state.step, champion.merged, state.search.times
+    is_on_a_gpu = champion.uses_xla and state.costs.writes and not state.costs.is_on_a_cpu
+    if not (is_on_a_gpu and step.room_in_a_block and state.coverage_of(variant).lacks(step.shape)):
+        return None
+    size = bets.block_size(state)
+    if not size or not _is_first_attempt_in_this_step(state, variant):
+        return None
+    state.learn(block=size, times={variant: MARGIN * times[champion], **times})
+    return Work(Task.PREPARE, variant)
 
 
 def _is_slow(state: State) -> bool:
@@ -136,7 +150,7 @@ def _by_rule(state: State) -> Work | None:
         return None  # Whether a cache is warm must not change how a run rounds.
     if state.is_planned and not _is_first_attempt_in_this_step(state, variant):
         return None
-    if state.is_planned and not search.times and (task is not Task.REUSE or state.script_uses_xla):
+    if state.is_planned and not search.times:
         state.learn(times={variant: 1.0})  # It is the champion until a race says otherwise.
     return Work(task, variant)
 
@@ -225,7 +239,7 @@ def _note_compilation(state: State, work: Work, done: WorkDone) -> None:
     state.plain_seconds = max(done.plain_seconds - state.costs.set_up_seconds, 0)
     state.spot_checks.expect(state.plain_seconds)
     was_at_hand = state.work_shape in state.search.compiled.get(variant, ())
-    is_compiled = state.costs.writes or not variant.is_merged
+    is_compiled = state.costs.compiles_blocks or not variant.is_merged
     if done.coverage and done.coverage.ready and is_compiled and not was_at_hand:
         state.compiling_seconds = done.seconds
 

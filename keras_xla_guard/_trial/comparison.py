@@ -25,6 +25,8 @@ _PRECISIONS = {
 }
 # Larger results are folded to this length. The fold is linear and keeps norms.
 _SKETCH = 16384
+# From this size on, only the fold leaves the device. It is made in pieces of that many rows.
+_FOLDED_ON_THE_DEVICE, _ROWS_AT_ONCE = 1 << 18, 16
 _NOISE_FACTOR = 4
 _ALL_NOISE_FACTOR = 1000
 
@@ -65,11 +67,16 @@ class Digest:
             return cls(shape, np.zeros(0, bool))
         if tensor.dtype not in _PRECISIONS:
             return cls(shape, as_array(tensor).flatten())
+        before = before if before is not None and tuple(before.shape) == shape else None
+        if tensor.dtype.is_floating and tensor.shape.num_elements() >= _FOLDED_ON_THE_DEVICE:
+            change, changed = _folded_on_its_device(tensor, before)
+            if np.isfinite(change).all() and np.isfinite(changed).all():
+                return cls(shape, change, 2 * _PRECISIONS[tensor.dtype][0] * _norm(changed))
         with np.errstate(all="ignore"):
             numbers, floor = _wide(tensor), 0.0
             odd = numbers[~np.isfinite(numbers)].real
             not_finite = frozenset(np.unique(np.nan_to_num(np.sign(odd))).astype(int).tolist())
-            if before is not None and tuple(before.shape) == shape:
+            if before is not None:
                 # An infinity that stays is no change.
                 change = np.where(numbers == _wide(before), 0, numbers - _wide(before))
                 floor = (
@@ -122,9 +129,45 @@ def _sketch(numbers: np.ndarray) -> np.ndarray:
     rows = len(numbers) // _SKETCH
     if rows < 2:
         return numbers.astype(wide)
-    signs = np.random.default_rng(0).choice([-1, 1], rows).astype(numbers.dtype)
+    signs = _signs(rows).astype(numbers.dtype)
     folded = np.einsum("r,rc->c", signs, numbers[: rows * _SKETCH].reshape(rows, _SKETCH))
     return np.concatenate([folded, numbers[rows * _SKETCH :]]).astype(wide)
+
+
+def _signs(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1, 1], rows)
+
+
+def _folded_on_its_device(
+    tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sketches of the change, and of the elements that have changed."""
+    dtype = tf.float64 if tensor.dtype == tf.float64 else tf.float32
+    rows = tensor.shape.num_elements() // _SKETCH
+    with tf.device(tensor.device):
+        new = tf.reshape(tensor, [-1])
+        old = before.ravel() if isinstance(before, np.ndarray) else before
+        old = tf.reshape(old, [-1]) if tf.is_tensor(old) else old
+        signs = tf.identity(tf.constant(_signs(rows)[:, None], dtype))
+
+        def parts(start: int, size: int) -> list[tf.Tensor]:
+            numbers = tf.cast(tf.slice(new, [start], [size]), dtype)
+            if old is None:
+                return [numbers]
+            was = tf.slice(old, [start], [size]) if tf.is_tensor(old) else old[start : start + size]
+            change = numbers - tf.cast(was, dtype)
+            return [change, numbers * tf.cast(tf.raw_ops.NotEqual(x=change, y=0), dtype)]
+
+        totals = [tf.zeros([_SKETCH], dtype)] * 2
+        for row in range(0, rows, _ROWS_AT_ONCE):
+            count = min(_ROWS_AT_ONCE, rows - row)
+            own = tf.slice(signs, [row, 0], [count, 1])
+            for place, part in enumerate(parts(row * _SKETCH, count * _SKETCH)):
+                totals[place] += tf.reduce_sum(tf.reshape(part, [count, _SKETCH]) * own, 0)
+        for place, part in enumerate(parts(rows * _SKETCH, new.shape[0] - rows * _SKETCH)):
+            totals[place] = tf.concat([totals[place], part], 0)
+    change, changed = (each.numpy().astype(np.float64) for each in totals)
+    return change, changed
 
 
 def _norm(numbers: np.ndarray) -> float:

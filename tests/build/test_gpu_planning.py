@@ -17,11 +17,17 @@ from keras_xla_guard._diagnose import kernels
 from keras_xla_guard._diagnose.obstacles import finding_of
 from keras_xla_guard._diagnose.target import Target, device_type
 from keras_xla_guard._graph.builder import Builder
+from keras_xla_guard._graph.function import launcher
 from keras_xla_guard._graph.ir import Value, argument
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.layout import Layout
+from keras_xla_guard._runtime import families
 from keras_xla_guard._runtime.trace import Trace
+from keras_xla_guard._schedule.variants import Family
+from keras_xla_guard._trial.comparison import disagreements
+from keras_xla_guard._trial.copies import try_out
 from keras_xla_guard._trial.lowering import compiler_ir
+from keras_xla_guard._trial.reference import Reference
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
 layers = keras.layers
@@ -378,3 +384,29 @@ def test_the_flag_is_worked_out_once_however_many_variables_wait_for_it():
         return hlo.count("\n")
 
     assert optimized_lines(32) < 5 * optimized_lines(8)
+
+
+def test_the_pooling_rewrite_is_one_side_of_a_race_on_a_gpu():
+    step = training((6, 6, 1), layers.Conv2D(2, 3), layers.MaxPooling2D())
+    planned = Planned(step, normal(2, 6, 6, 1), normal(2, 2, 2, 2))
+    assert " select-and-scatter(" not in planned.hlo()[0]
+    assert Family.SPEED_PASSES in families.first_guess(planned.prepared, True)[1]
+    policy = dataclasses.replace(planned.executable.policy, uses_speed_passes=False)
+    planned.regions = list(compile_step(planned.prepared, policy).regions.values())
+    assert " select-and-scatter(" in planned.hlo()[0]
+
+
+def test_a_gpus_form_of_a_loop_has_known_trip_counts_and_plains_results():
+    step = training((5, 2), layers.LSTM(2, use_cudnn=False))
+    planned = Planned(step, normal(2, 5, 2), normal(2, 2))
+    (hlo,) = planned.hlo("CPU", "optimized_hlo")
+    assert hlo.count('"known_trip_count":{"n":"5"}') == 2
+    (region,) = planned.regions
+    inputs, reference = planned.inputs(region), Reference.of(region)
+    on_the_cpu = launcher(region.xla, CPU)
+
+    def digests(call):
+        return try_out(call, inputs, reference.written_dtypes)[1]
+
+    actual = digests(lambda given: on_the_cpu(region.xla_inputs(given))[:-1])
+    assert not disagreements(digests(region.plain), actual, reference.precision)

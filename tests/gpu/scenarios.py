@@ -4,6 +4,7 @@ Those have kernels only for ops that move data, so these steps do no arithmetic 
 """
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -13,13 +14,17 @@ from unittest import mock
 import numpy as np
 import simulated_gpu
 import tensorflow as tf
+from tensorflow import keras
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._build import executable, region
 from keras_xla_guard._cli.main import main
 from keras_xla_guard._compat import attributes, tf_internals
 from keras_xla_guard._diagnose.target import uses_tf32
+from keras_xla_guard._graph.ir import Value, argument
 from keras_xla_guard._partition import planner
+from keras_xla_guard._rewrite import checks, finite, lower
+from keras_xla_guard._schedule import routes, scheduler
 
 GPU = f"GPU:{len(tf.config.list_logical_devices('GPU')) - 1}"
 ROWS = np.arange(12, dtype="float32").reshape(4, 3)
@@ -117,6 +122,55 @@ def step_with_a_flag_waits_once():
     counts = [waits_of(layout, has_flag=True) for layout in ("ATOMIC", "DIRECT", "GATED")]
     # Reading a value in Python counts twice: once for the copy, and once for the idle stream.
     assert counts == [simulated_gpu.waits(on_gpu(ROWS).numpy), 1, 1], counts
+
+
+class Mover(keras.Model):
+    def __init__(self):
+        super().__init__()
+        with tf.device(GPU):
+            self.latest, self.level = tf.Variable(on_gpu(np.zeros(16, "float32"))), on_gpu(0.0)
+
+    def reset_metrics(self):
+        pass
+
+    def _get_metrics_result_or_logs(self, logs):
+        return logs
+
+    def call(self, x):
+        return x
+
+    def train_step(self, x):
+        self.latest.assign(tf.reshape(x, [16]))
+        return {"loss": tf.reshape(self.level, [])}
+
+
+def unwatched_steps_wait_once_for_each_block():
+    def handing_the_flag_on(graph, context):
+        graph.args += [argument(checks.FLAG_DTYPE, ())]
+        graph.results.append(Value(graph.args[-1]))
+
+    passes = [handing_the_flag_on if p is checks.fold_checks else p for p in lower.PASSES]
+    passes.remove(finite.check_finite)
+    with tf.device("CPU:0"):
+        model = Mover()
+        model.compile(None, jit_compile=False)
+    x = np.arange(256 * 16, dtype="float32").reshape(-1, 4)
+    zeros = functools.cache(lambda size, dtype: on_gpu(np.zeros(size, dtype.as_numpy_dtype)))
+    with (
+        regions_on_plain_kernels(has_flag=True),
+        mock.patch.object(lower, "PASSES", passes),
+        # It is a CUDA kernel, and so neither waits nor runs here. All that it gets is zero.
+        mock.patch.object(tf.raw_ops, "Pack", lambda values: zeros(len(values), values[0].dtype)),
+        mock.patch.object(routes, "steps_to_spot_check", lambda *_: routes.FOR_GOOD),
+        mock.patch.object(scheduler, "steps_to_spot_check", lambda *_: routes.FOR_GOOD),
+        tf.device(GPU),
+    ):
+        fit = functools.partial(xla(model).fit, x, batch_size=4, shuffle=False, verbose=0)
+        assert fit().history["loss"] == [0]
+        count = simulated_gpu.waits(fit)
+    np.testing.assert_array_equal(model.latest, x[-4:].ravel())
+    print("waits:", count)
+    assert count <= 32, (count, report(model))
 
 
 def missing_compiler_is_no_ops_fault():

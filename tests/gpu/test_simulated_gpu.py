@@ -19,6 +19,7 @@ SCENARIOS = """
     iterator_in_a_nested_function_and_a_branch
     step_without_a_flag_never_waits
     step_with_a_flag_waits_once
+    unwatched_steps_wait_once_for_each_block
     missing_compiler_is_no_ops_fault
     gpu_without_tf32_gets_no_looser_tolerance
     doctor_names_the_device_that_has_no_compiler""".split()

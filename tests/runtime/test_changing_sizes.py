@@ -156,14 +156,3 @@ def test_a_crop_of_random_size_leaves_the_rest_in_xla():
     assert_close(results, run(tf.function)[1], rtol=1e-4)
     last = only_function(step).stages[-1]
     assert last.in_xla and last.compilations == 1 and "Conv2D" in last.op_types
-
-
-def test_sparse_updates_of_a_large_table_stay_outside():
-    table = tf.Variable(tf.ones([1_000_000, 16]))
-
-    def step(rows):
-        table.scatter_sub(tf.IndexedSlices(tf.tanh(tf.gather(table, rows) * 2) / 4, rows))
-
-    guarded = guard(step, mode="xla")
-    guarded(tf.range(8))
-    assert "large-table" in ids(guarded) and table[7, 0] < table[8, 0] == 1

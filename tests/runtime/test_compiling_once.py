@@ -42,7 +42,7 @@ def test_the_next_fold_starts_in_xla():
 
 def test_a_fold_with_other_constants_neither_waits_for_xla_nor_claims_to_reuse_code(caplog):
     def fold(mean, **arguments):
-        scaling = keras.layers.Normalization(mean=list(np.arange(8) * mean), variance=[2.0] * 8)
+        scaling = keras.layers.Lambda(lambda x: x - np.arange(8, dtype="float32") * mean)
         model = guard(small_model(scaling, **arguments))
         model.train_on_batch(X, Y)
         return only_function(model).regions

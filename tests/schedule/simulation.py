@@ -213,7 +213,7 @@ class Run:
         if variant.is_merged and variant.families:
             return events.WorkDone(Coverage(is_closed=True), 0.0)
         seconds = job.costs.set_up_seconds
-        if variant.uses_xla:
+        if variant.uses_xla and (job.costs.compiles_blocks or not variant.is_merged):
             shapes = self.compiled.get(variant, frozenset())
             seconds = job.compiling * (IN_PYTHON / 2 + (1 - IN_PYTHON) * (shape not in shapes))
             self.compiled[variant] = shapes | {shape}

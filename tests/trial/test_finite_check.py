@@ -151,7 +151,7 @@ def test_loss_scaling_skips_plains_steps_and_raises_no_alarm(held_back):
         atol=5e-2,
     )
     assert model.optimizer.dynamic_scale < 2**15 and only_function(model).verified
-    assert not ids(model) and len(held_back) <= 4
+    assert not ids(model) and not held_back
 
 
 def skip_unless_finite(x, total):
@@ -241,3 +241,23 @@ def test_batches_that_plain_refuses_take_no_other_step_out_of_xla(held_back):
         with pytest.raises(tf.errors.InvalidArgumentError):
             guarded(tf.constant([7]))
     assert len(held_back) == 8  # Each was tried in XLA, so there was no pause.
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_nan_in_one_factor_shows_on_the_edges_of_a_kernels_gradient(rank, nan_at_zero, held_back):
+    def run(wrap):
+        kernel = tf.Variable(normal(24, 24))
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.math.erf(x) @ kernel)
+            kernel.assign_sub(tape.gradient(loss, kernel))
+
+        wrapped, x = wrap(step), normal(2, 8, 24)[0 if rank == 2 else ...]
+        wrapped(tf.constant(x))
+        x[..., 5, 7] = 0
+        wrapped(tf.constant(x))
+        return kernel.numpy()
+
+    assert_close(run(guard(mode="xla", verbose=0)), run(tf.function), atol=1e-4)
+    assert len(held_back) == 1

@@ -18,6 +18,7 @@ from support import (
 )
 
 from keras_xla_guard import guard
+from keras_xla_guard._trial import comparison
 from keras_xla_guard._trial.reference import Reference
 
 
@@ -130,3 +131,16 @@ def test_a_growing_tensor_array_does_not_abort():
         return states.stack()
 
     assert not ids(run_both(with_gradient(collect), normal(3), normal(3) + 2)) & RETREATS
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("old", [lambda x: None, np.array, tf.constant])
+def test_a_large_tensor_is_folded_on_its_device_to_the_same_digest(dtype, old, monkeypatch):
+    before = normal(300, 1001, dtype=dtype)
+    after = tf.constant(before + (normal(300, 1001, seed=1) > 1).astype(dtype))
+    with monkeypatch.context() as patched:
+        patched.setattr(comparison, "_wide", None)
+        folded = comparison.Digest.of(after, old(before))
+    monkeypatch.setattr(comparison, "_FOLDED_ON_THE_DEVICE", 1 << 40)
+    whole = comparison.Digest.of(after, old(before))
+    assert_close([folded.numbers, folded.floor], [whole.numbers, whole.floor], atol=1e-5)

@@ -19,6 +19,8 @@ from keras_xla_guard._rewrite.templates import Declined, require
 
 # TensorFlow's own 3-D kernel counts an input this close to the maximum as a tie.
 _TIE = 1e-5
+# The rewrite's work grows with the window. This covers the usual 2x2 and 3x3.
+_LARGEST_WINDOW_FOR_SPEED = 9
 
 
 class Windows(NamedTuple):
@@ -114,6 +116,13 @@ def _is_on_a_cpu(site: Site) -> bool:
     return site.obstacle is None and site.device_type == "CPU"
 
 
+def _has_small_windows_on_a_gpu(site: Site) -> bool:
+    """There XLA's own kernel stores every index of each maximum, and then scatters."""
+    is_small = math.prod(site.node.attrs["ksize"].list.i) <= _LARGEST_WINDOW_FOR_SPEED
+    return site.obstacle is None and site.device_type == "GPU" and is_small
+
+
+@rule("MaxPoolGrad", finding="", when=_has_small_windows_on_a_gpu, is_for_speed=True)
 @rule("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", finding="", when=_is_on_a_cpu)
 @rule("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad", finding="pooling-rewritten")
 def route_to_first_maximum(
