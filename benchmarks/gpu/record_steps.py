@@ -60,7 +60,7 @@ def main() -> None:
         keras.utils.set_random_seed(0)
         try:
             forms = _record_case(each) if args.cases else _record_workload(each)
-        except (ImportError, ValueError, tf.errors.OpError) as error:
+        except Exception as error:
             print(f"{each} was not recorded: {error!s:.200}", flush=True)
             continue
         files.write(args.folder / f"{Path(each).stem}.xz", forms)

@@ -157,7 +157,7 @@ class StepDriver:
         return functools.partial(clock.in_a_step, shortcut.bind(tensors)), None
 
     def _function_for(self, element_spec: Any, kind: Hashable) -> tuple[Any, Shortcuts]:
-        """Picks or adds a trace as Keras's own function would, since each has its random streams."""
+        """Picks or adds a trace as Keras's function would, since each has its random streams."""
         if kind not in self._by_kind:
             spec = tf.data.IteratorSpec(element_spec)
             fitting = [each for each in self._on_batch if spec.is_subtype_of(each)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 import tensorflow as tf
 
 from keras_xla_guard._graph.builder import Builder
@@ -20,6 +22,8 @@ from keras_xla_guard._rewrite.templates import splice
 
 # Copying a smaller variable costs less than one more kernel does.
 _LARGE_VARIABLE = 1 << 14
+# An optimizer's three for one weight share their kernel anyway.
+_MANY_VECTORS = 8
 
 
 def settle_variables(graph: Graph, context: Context) -> None:
@@ -33,12 +37,15 @@ class _Settler:
         self._builder, self._users = Builder(graph.nodes), graph.users()
         # The flag depends on these, so they cannot wait for it.
         self._checked = set(ancestors([passed.node])) if passed else set()
+        self._vectors = collections.Counter[tuple[int, ...]]()
+        self._spread_flags: dict[tuple[int, ...], Value] = {}
 
     def settle(self, handles: list[Value]) -> None:
         writers: dict[Value, list[Node]] = {}
         for node in self._graph.nodes:
             for handle in written_handles([node]):
                 writers.setdefault(handle, []).append(node)
+        self._vectors.update(tuple(each.shape) for each in writers if each.shape.rank == 1)
         in_branches: dict[Node, list[Value]] = {}
         for handle in filter(writers.get, handles):
             first, *others = writers[handle]
@@ -73,7 +80,7 @@ class _Settler:
             before = builder.value("ReadVariableOp", handle, dtype=dtype)
             for node in earlier:
                 node.controls = [*node.controls, before.node]
-            value = builder.value("SelectV2", passed, value, before)
+            value = builder.value("SelectV2", self._spread(passed, handle), value, before)
         if readers:
             # Or XLA redoes the update for each reader, from a copy of the old value, as it would
             # for Adam's moments.
@@ -81,6 +88,19 @@ class _Settler:
         settled = builder.node("AssignVariableOp", handle, value)
         for node in readers:
             node.controls = [*node.controls, settled]
+
+    def _spread(self, passed: Value, handle: Value) -> Value:
+        """A GPU merges kernels that read the same tensor. Those of all the small vectors of one
+        shape, such as moving averages, become one if each reads the flag as such a vector.
+        """
+        shape = tuple(handle.shape) if handle.shape.rank == 1 else ()
+        is_small = 1 < (handle.shape.num_elements() or 0) < _LARGE_VARIABLE
+        if self._device_type == "CPU" or not is_small or self._vectors[shape] < _MANY_VECTORS:
+            return passed
+        if shape not in self._spread_flags:
+            spread = self._builder.value("BroadcastTo", passed, self._builder.constant(shape))
+            self._spread_flags[shape] = self._builder.value("XlaOptimizationBarrier", [spread])
+        return self._spread_flags[shape]
 
     def _hold_rows_back(self, handle: Value, scatters: list[Node], passed: Value) -> None:
         """A choice between two tables would copy one. XLA drops rows whose index is out of range.

@@ -58,8 +58,8 @@ def merge(
 
 
 def needs_single_steps_first(trace: Trace, executable: Executable, block: Block) -> bool:
-    """Blocks of predictions, and those on a GPU, call their code. And only their trial weighs the memory of padding
-    and of stacks, and refuses empty inputs.
+    """Blocks of predictions, and those on a GPU, call their code. And only their trial weighs the
+    memory of padding and of stacks, and refuses empty inputs.
     """
     is_loose = executable.prepared.loosely_bounded or executable.plan.padded
     calls_them = not trace.writes or executable.prepared.target.queues_work

@@ -54,7 +54,7 @@ class CostModel:
 
     @property
     def compiles_blocks(self) -> bool:
-        """Whether a block in XLA is a loop with code of its own. Others call that of single steps."""
+        """Whether a block in XLA is a loop with its own code. Others call that of single steps."""
         return self.writes and self.is_on_a_cpu
 
     @property

@@ -195,7 +195,10 @@ def test_an_optimizer_is_checked_at_its_gradients(name, compiled_nodes):
     model.compile(name, "mse", jit_compile=False)
     guard(model, mode="xla", verbose=0).train_on_batch(normal(2, 80), normal(2, 90))
     checked = [n.inputs[0] for n in compiled_nodes if n.rule == "check_finite" and n.op == "Mul"]
-    assert [value.node.op for value in checked if value.shape == (80, 90)] == ["MatMul"]
+    edges = {
+        tuple(value.shape): value.node.inputs[0].node.op for value in checked if value.shape.rank
+    }
+    assert (80, 90) not in edges and edges[1, 90] == edges[80, 1] == "MatMul"
 
 
 def test_a_root_of_a_difference_in_an_update_is_checked(miscompile):

@@ -8,6 +8,7 @@ from support import assert_close, ids, normal, only_function, run_both, with_gra
 
 from keras_xla_guard import guard
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._cache import plans
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._trial import comparison, copies, memory_bounds, narrowing
 
@@ -81,7 +82,7 @@ def test_an_error_at_each_place_in_a_trial(kind, error, monkeypatch, miscompile)
     job(wrap, kind)
     assert len(injector.places) >= 8
     for place in list(injector.places):
-        monkeypatch.setattr("keras_xla_guard._choose.memory._in_process", {})
+        plans._in_process.clear()
         injector.target, injector.error = place, error
         step, outcome = job(wrap, kind)
         assert_close(outcome, expected, atol=1e-5)
