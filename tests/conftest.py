@@ -1,5 +1,6 @@
 import concurrent.futures
 import os
+import types
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -11,9 +12,10 @@ from support import forget_this_process  # noqa: E402
 from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
 from keras_xla_guard._rewrite import registry  # noqa: E402
-from keras_xla_guard._runtime import background, session  # noqa: E402
+from keras_xla_guard._runtime import background, guarded_function, padded_trace, session  # noqa: E402
 from keras_xla_guard._schedule import bets, events, routes  # noqa: E402
 from keras_xla_guard._schedule.ledger import Ledger  # noqa: E402
+from keras_xla_guard._trial import verify  # noqa: E402
 
 # Before any op runs: the tests of placement and of tf.distribute need several devices.
 tf.config.set_logical_device_configuration(
@@ -97,3 +99,32 @@ def clock(monkeypatch):
     monkeypatch.setattr(background, "submit", finish_within_the_step)
     monkeypatch.setattr(background, "is_busy", lambda: False)
     return seconds, timed
+
+
+@pytest.fixture
+def nan_in_the_padding(monkeypatch):
+    def pad(tensor, margins):
+        filler = float("nan") if tensor.dtype.is_floating else tensor.dtype.max
+        return tf.pad(tensor, margins, constant_values=tf.constant(filler, tensor.dtype))
+
+    monkeypatch.setattr(padded_trace, "pad", pad)
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    """How many steps XLA has made, and the shapes that it has compiled for them."""
+    found, take = types.SimpleNamespace(in_xla=0, shapes=set()), guarded_function._take
+
+    def counting(call, trace, inputs, progress):
+        signal = take(call, trace, inputs, progress)
+        plain = trace and [trace.function.call]
+        found.in_xla += signal is None and bool(plain) and call not in plain
+        return signal
+
+    def approving(self, region, inputs, approve=verify._Verification._approve):
+        found.shapes.add(region.code_name(region.key(inputs)))
+        approve(self, region, inputs)
+
+    monkeypatch.setattr(guarded_function, "_take", counting)
+    monkeypatch.setattr(verify._Verification, "_approve", approving)
+    return found

@@ -130,7 +130,9 @@ class Job:
             max(batches * epochs - self.step, 0) / per_call
             for epochs in (min(fit._epochs_sure, planned), planned)
         )
-        return Outlook(self.serial, sure, most, self.why_single, self.clock.waited)
+        source = self.batches and self.batches.source
+        is_short = isinstance(source, ArraySource) and source.has_a_short_batch
+        return Outlook(self.serial, sure, most, self.why_single, self.clock.waited, is_short)
 
     @property
     def _epochs_planned(self) -> int:

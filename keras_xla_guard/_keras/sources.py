@@ -112,6 +112,10 @@ class ArraySource(Source):
         super().__init__(tf.nest.map_structure(spec_of, arrays))
 
     @property
+    def has_a_short_batch(self) -> bool:
+        return self.rows > self.batch_size and self.rows % self.batch_size > 0
+
+    @property
     def is_worth_prefetching(self) -> bool:
         batch_bytes = sum(each[: self.batch_size].nbytes for each in self.arrays)
         return batch_bytes > _LARGEST_BATCH_BYTES and self.rows > 2 * self.batch_size

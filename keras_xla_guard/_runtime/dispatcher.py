@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -23,15 +23,25 @@ class Setting(NamedTuple):
     has_a_variable_twice: bool
 
 
+def unsized_places(function: TracedFunction) -> list[int]:
+    """Those of the inputs whose shapes make up a call's signature."""
+    return [
+        index
+        for index, tensor in enumerate(function.graph.inputs)
+        if tensor.dtype not in (tf.resource, tf.variant) and not tensor.shape.is_fully_defined()
+    ]
+
+
 class Dispatcher:
-    def __init__(self, function: TracedFunction, inputs: list[tf.Tensor]) -> None:
-        """`inputs` are those of the first call."""
+    def __init__(
+        self,
+        function: TracedFunction,
+        inputs: list[tf.Tensor],
+        bucket_of: Callable[[Signature], Signature] | None = None,
+    ) -> None:
+        """`inputs` are those of the first call. Calls that are padded go by their bucket."""
         traced, count = function.graph.inputs, function.argument_count
-        self._unsized = [
-            index
-            for index, tensor in enumerate(traced)
-            if tensor.dtype not in (tf.resource, tf.variant) and not tensor.shape.is_fully_defined()
-        ]
+        self._unsized, self._bucket_of = unsized_places(function), bucket_of
         handles = [index for index, tensor in enumerate(traced) if tensor.dtype == tf.resource]
         self._passed = [index for index in handles if index < count]
         captured = [tf_internals.resource_identity(inputs[i]) for i in handles if i >= count]
@@ -48,7 +58,8 @@ class Dispatcher:
             has_one_twice |= len(passed - self._captured) < len(devices)
         scope = tf_internals.device_scope()
         setting = Setting(tf_internals.is_deterministic(), scope, devices, has_one_twice)
-        return setting, tuple([tf_internals.shape_tuple(inputs[index]) for index in self._unsized])
+        signature = tuple([tf_internals.shape_tuple(inputs[index]) for index in self._unsized])
+        return setting, self._bucket_of(signature) if self._bucket_of else signature
 
     def swap(self, routes: Mapping[Setting, Mapping[Signature, Route]]) -> None:
         """A step on another thread sees the old table or the new one, and never a mixture."""

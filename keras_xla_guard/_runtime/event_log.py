@@ -86,5 +86,5 @@ def _event(finding: Finding) -> Hashable:
         return re.split(r"[,:.]", finding.detail)[0]
     if finding.id == "too-short":
         return re.sub(r"[\d.]", "", finding.detail.partition(":")[0])
-    is_told_once = finding.id in ("recompiled", "still-timing", *_ABOUT_TIME)
+    is_told_once = finding.id in ("recompiled", "lengths-padded", "still-timing", *_ABOUT_TIME)
     return finding.id if is_told_once else finding

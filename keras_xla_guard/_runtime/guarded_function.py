@@ -23,9 +23,10 @@ from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._report.time_spent import TimeSpent
 from keras_xla_guard._runtime import reports, user_errors
-from keras_xla_guard._runtime.dispatcher import Dispatcher, Setting
+from keras_xla_guard._runtime.dispatcher import Dispatcher, Setting, unsized_places
 from keras_xla_guard._runtime.event_log import EventLog
 from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
+from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.priorities import Priorities
 from keras_xla_guard._runtime.routes import HeldBack, LeftInputs, Route, StepCall
 from keras_xla_guard._runtime.session import Session
@@ -51,6 +52,8 @@ class _Traced:
     state: Summary | None = None
     report: FunctionReport | None = None
     has_faulted: bool = False
+    # Takes the steps whose lengths are padded.
+    padded: _Traced | None = None
 
 
 class GuardedFunction:
@@ -87,10 +90,11 @@ class GuardedFunction:
             # For when the traces have gone, as those inside another function do.
             self._last_reports: dict[Role, FunctionReport] = {}
             self._left_to_tensorflow.clear()
-            for traced in self._traced.values():
+            for traced in list(self._traced.values()):
                 if not traced.trace.has_pinned_streams:
                     traced.sessions, traced.state, traced.report = {}, None, None
                     traced.dispatcher.swap({})
+                    traced.padded = None
             for method in self._methods:
                 method.reset(options)
 
@@ -110,11 +114,7 @@ class GuardedFunction:
             _take(self._last_rung(function), None, inputs, progress)
             return
         self._calls += 1
-        traced.calls += 1
-        key = traced.dispatcher.key(inputs)
-        route = traced.dispatcher.table.get(key)
-        if route is None or route.steps_left <= 0:
-            route = self._new_route(traced, key, inputs, None)
+        traced, key, route = self._route(traced, inputs)
         route.steps_left -= 1
         route.single_steps += 1
         if is_watched := route.is_watched:
@@ -129,6 +129,22 @@ class GuardedFunction:
             if is_typical and is_watched:
                 session.record(route, route.order.single, 1, outlook.waited)
             self._publish(traced, session)
+
+    def _route(
+        self, traced: _Traced, inputs: list[tf.Tensor]
+    ) -> tuple[_Traced, tuple[Setting, Signature], Route]:
+        padded = traced.padded
+        if padded is not None and padded.trace.takes(inputs):  # type: ignore[attr-defined]
+            traced = padded
+        traced.calls += 1
+        key = traced.dispatcher.key(inputs)
+        route = traced.dispatcher.table.get(key)
+        if route is None or route.steps_left <= 0:
+            route = self._new_route(traced, key, inputs, None)
+            if traced.padded is not None and padded is None:
+                traced.calls -= 1
+                return self._route(traced, inputs)
+        return traced, key, route
 
     def recover(self, function: TracedFunction, error: Exception) -> FlatCall:
         """After a fault in the guard, returns what runs `function` from now on."""
@@ -157,6 +173,8 @@ class GuardedFunction:
             return
         key = traced.dispatcher.key(inputs)
         route = traced.dispatcher.table.get(key)
+        if traced.padded is not None and (route is None or route.blocks is None):
+            return
         if route is None or route.steps_left <= 0:
             route = self._new_route(traced, key, inputs, upcoming)
         if (blocks := route.blocks) is None or (variant := route.order.merged) is None:
@@ -166,7 +184,7 @@ class GuardedFunction:
             return
         session, is_watched = traced.sessions[key[0]], route.is_watched
         block = Block(upcoming.stack(steps, blocks.size), steps, upcoming.loss)
-        captures = session.plans.with_streams(inputs[len(block.batches) :])
+        captures = session.plans.arguments(inputs[len(block.batches) :])
         if is_watched:
             session.stopwatch.start((route, variant))
         try:
@@ -244,6 +262,10 @@ class GuardedFunction:
             Call(key[1], inputs, self._outlook(traced), priority, is_first, upcoming)
         )
         self._publish(traced, session)
+        if (padded := session.plans.padded) is not None and traced.padded is None:
+            dispatcher = Dispatcher(padded.function, inputs, padded.bucket_of)
+            traced.padded = _Traced(padded, traced.role, dispatcher, self._calls - 1)
+            self._traced[f"{padded.function.name}, padded"] = traced.padded
         return route
 
     def _follow_up(
@@ -274,7 +296,15 @@ class GuardedFunction:
                 announce = self._logs[traced.role].announce
                 with tf_internals.unobserved():
                     target = current_target(inputs)
-                    session = Session(traced.trace, target, self.options, self.step, announce)
+                    is_exact = not (isinstance(traced.trace, PaddedTrace) or traced.padded)
+                    may_pad = (
+                        is_exact
+                        and traced.role is Role.WHOLE
+                        and bool(unsized_places(traced.trace.function))
+                    )
+                    session = Session(
+                        traced.trace, target, self.options, self.step, announce, may_pad
+                    )
                 traced.sessions = {**traced.sessions, setting: session}
             return traced.sessions[setting]
 

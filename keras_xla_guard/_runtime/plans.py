@@ -21,13 +21,15 @@ from keras_xla_guard._graph.function import Function
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.check_order import write_after_checks
+from keras_xla_guard._rewrite.templates import Declined
 from keras_xla_guard._runtime import families, merging_work, work
 from keras_xla_guard._runtime.candidate import Candidate
+from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.routes import StepCall, unsupervised
 from keras_xla_guard._runtime.step import Call
 from keras_xla_guard._runtime.trace import Planning, Trace
-from keras_xla_guard._schedule.events import Coverage, Planned, Task, Work, WorkDone
-from keras_xla_guard._schedule.state import State
+from keras_xla_guard._schedule.events import Bucketed, Coverage, Planned, Task, Work, WorkDone
+from keras_xla_guard._schedule.state import State, Strategy
 from keras_xla_guard._schedule.variants import Variant
 from keras_xla_guard._trial.history import RegionHistory
 from keras_xla_guard._trial.merged_steps import Inconclusive
@@ -36,7 +38,7 @@ from keras_xla_guard._trial.snapshot import Snapshot, contents_of, with_contents
 from keras_xla_guard._trial.verify import Depth, Occasion, Request
 
 # The slow part of some work, for any thread. What it returns takes the result in, under the lock.
-Slow = Callable[[], Callable[[], Planned | WorkDone]]
+Slow = Callable[[], Callable[[], Planned | Bucketed | WorkDone]]
 _OCCASIONS = {Task.SPOT_CHECK: Occasion.SPOT_CHECK, Task.INVESTIGATE: Occasion.HELD_BACK}
 
 
@@ -59,7 +61,9 @@ class Plans:
         self.stock: Candidate | None = None
         # The plan whose function runs every step, where a sampler's stream ties them to one.
         self.pinned: Candidate | None = None
-        # What it is about the step that keeps it single, and faults that have cost only blocks.
+        # The trace that takes the steps of rare shapes from now on, if there is one.
+        self.padded: PaddedTrace | None = None
+        # What keeps the step single, and what has cost only blocks or padding.
         self.why_single, self.faults = "", dict[Finding, None]()
         # Whether XLA's work is a reuse, once there is some.
         self._news: bool | None = None
@@ -76,14 +80,16 @@ class Plans:
         return bool(self._folder) or known_plans.knows(self._trace.architecture)
 
     def feeding(self, call: StepCall) -> StepCall:
-        return self._trace.stream_states(self._target.default_device).feeding(call)
+        return self._trace.feeding(self._target.default_device, call)
 
-    def with_streams(self, inputs: list[Any]) -> list[Any]:
-        return self._trace.stream_states(self._target.default_device).after(inputs)
+    def arguments(self, inputs: list[Any], for_a_first_trial: bool = False) -> list[Any]:
+        return self._trace.arguments(self._target.default_device, inputs, for_a_first_trial)
 
     @functools.cached_property
     def checked_plain(self) -> FlatCall:
         """The plain step, in which no weight is updated while a check may still fail."""
+        if isinstance(self._trace, PaddedTrace):
+            return self.plain  # Only the user's own function words its errors.
         assert self.planning is not None
         graph = self.planning.prepared.graph.copy()
         write_after_checks(graph)
@@ -93,7 +99,9 @@ class Plans:
     def slow_part(self, wanted: Work, call: Call, kept: Sequence[Kept], state: State) -> Slow:
         if wanted.task is Task.PLAN:
             return self._plan
-        inputs = self.with_streams(call.inputs)
+        if wanted.task is Task.PAD:
+            return functools.partial(self._pad, state)
+        inputs = self.arguments(call.inputs, wanted.task in (Task.PREPARE, Task.REUSE))
         if wanted.is_beside_steps and self.planning is not None:
             inputs = with_contents(inputs, contents_of(inputs, self.planning.copyable_variables))
         if wanted.variant.is_merged:
@@ -131,6 +139,22 @@ class Plans:
         first_guess, present = families.first_guess(planning.prepared, self._needs_xla)
         self.planning = planning
         return functools.partial(Planned, first_guess, present, 0.0)
+
+    def _pad(self, state: State) -> Callable[[], Bucketed]:
+        seen = {shape: each.steps for shape, each in state.by_shape.items()}
+        seen[state.step.shape] += 1
+        compiled = [each for each in seen if state.champion(each).uses_xla]
+        try:
+            self.padded = PaddedTrace(self._trace, seen, state.strategy is Strategy.TIMED, compiled)  # type: ignore[arg-type]
+        except Declined as reason:
+            if len(seen) > 1:
+                self.faults[Finding("not-padded", detail=f"Here {reason}.")] = None
+        except Exception as error:
+            let_through(error)
+            self.faults[
+                Finding("not-padded", detail=f"The guard failed at it ({error!r:.200}).")
+            ] = None
+        return functools.partial(Bucketed, self.padded is not None, 0.0)
 
     def candidate(self, variant: Variant) -> Candidate:
         if variant not in self.candidates:
@@ -205,6 +229,17 @@ class Plans:
             loops = _loop_names(executable)
             self.recall.update(lambda entry: entry.with_code(variant, call.signature, loops))
         return functools.partial(WorkDone, Coverage(ready=frozenset([call.signature])), 0.0)
+
+    def padding(self, variant: Variant) -> list[Finding]:
+        candidate = self.candidates.get(variant.single)
+        if not (isinstance(self._trace, PaddedTrace) and candidate and candidate.coverage.ready):
+            return []
+        buckets = sorted(list(each[0]) for each in candidate.coverage.ready if each)  # type: ignore[index]
+        return [
+            Finding(
+                "lengths-padded", detail=f"Buckets: {', '.join(map(str, buckets))}." * bool(buckets)
+            )
+        ]
 
     def history_of(self, variant: Variant) -> dict[Any, RegionHistory]:
         """For a report. A loop is verified on its own, and then stands for its one region."""

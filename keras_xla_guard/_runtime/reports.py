@@ -72,7 +72,15 @@ def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 _STANDINGS = frozenset(
-    {"plan-chosen", "still-timing", "too-short", "recompiled", "steps-merged", "steps-single"}
+    {
+        "plan-chosen",
+        "still-timing",
+        "too-short",
+        "recompiled",
+        "steps-merged",
+        "steps-single",
+        "lengths-padded",
+    }
 )
 
 

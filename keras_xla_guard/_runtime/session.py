@@ -55,6 +55,7 @@ class Session:
         options: Options,
         step: Step,
         announce: Callable[[bool], None],
+        may_pad: bool = False,
     ) -> None:
         """`announce` tells the user that a compilation starts, or with True that it is reused."""
         self._trace, self._target, self._step = trace, target, step
@@ -70,6 +71,7 @@ class Session:
             script_uses_xla=self._needs_xla,
             checks_results=options.verify,
             has_one_plan=trace.has_pinned_streams,
+            may_pad=may_pad and not trace.has_pinned_streams,
         )
         has_a_gpu = bool(tf.config.list_logical_devices("GPU"))
         self.stopwatch = Stopwatch(tf.test.experimental.sync_devices if has_a_gpu else None)
@@ -211,6 +213,8 @@ class Session:
             if (work := self._advance(step)) is None:
                 break
             self._do(work, call)
+            if work.task is Task.PAD and plans.padded:
+                break  # This step may now be another trace's.
         if state.has_one_plan and state.is_planned and not state.total.steps:
             candidate = plans.candidate(self._pinned_variant)
             plans.pinned = candidate if candidate.executable.regions else None
@@ -291,6 +295,7 @@ class Session:
             (
                 *(champion.findings if champion else ()),
                 *plans.faults,
+                *plans.padding(leader),
                 *(plans.recall.findings if "recall" in vars(plans) else ()),
                 *standing.merging(state),
             ),

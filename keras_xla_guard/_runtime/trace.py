@@ -25,6 +25,7 @@ from keras_xla_guard._graph.variables import snapshot_variables
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
+from keras_xla_guard._runtime.routes import StepCall
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
 from keras_xla_guard._trace.streams import (
@@ -98,9 +99,9 @@ class Trace:
     @property
     def graph(self) -> Graph:
         """It takes the function's inputs, and then the states of its random streams."""
-        return self._import()[0]
+        return self.imported()[0]
 
-    def _import(self) -> tuple[Graph, list[Stream]]:
+    def imported(self) -> tuple[Graph, list[Stream]]:
         with self._lock:
             if self._imported is None:
                 graph = self._read()
@@ -128,9 +129,19 @@ class Trace:
     def stream_states(self, device: str) -> StreamStates:
         if device not in self._states:
             has_streams = not self.scan.op_counts.keys().isdisjoint(STATELESS)
-            streams = self._import()[1] if has_streams else []
+            streams = self.imported()[1] if has_streams else []
             self._states.setdefault(device, StreamStates(streams, device))
         return self._states[device]
+
+    def arguments(
+        self, device: str, inputs: list[tf.Tensor], for_a_first_trial: bool = False
+    ) -> list[tf.Tensor]:
+        """What the graph takes, for a call with `inputs`."""
+        return self.stream_states(device).after(inputs)
+
+    def feeding(self, device: str, call: StepCall) -> StepCall:
+        """`call`, which takes and gives what the graph does, as a function of the step's inputs."""
+        return self.stream_states(device).feeding(call)
 
     @property
     def has_unseeded_streams(self) -> bool:
@@ -181,7 +192,7 @@ class Trace:
             return self._on_states
 
     def plan_for(self, target: Target, options: Options) -> Planning:
-        streams = self._import()[1]
+        streams = self.imported()[1]
         devices = {
             place: usable_device(stream.device, target.default_device)
             for place, stream in enumerate(streams, len(self.graph.args) - len(streams))

@@ -21,6 +21,8 @@ class Outlook(NamedTuple):
     why_single: str = ""
     # How long the present step has waited for its batch.
     waited: float = 0.0
+    # Whether its epochs are known to end with a shorter batch.
+    has_a_short_batch: bool = False
 
 
 class Priority(enum.Enum):
@@ -122,6 +124,12 @@ class Planned(NamedTuple):
     seconds: float
 
 
+class Bucketed(NamedTuple):
+    # If so, rare shapes are the steps of another trace from now on.
+    is_possible: bool
+    seconds: float
+
+
 class WorkDone(NamedTuple):
     # None if code that was to be reused has turned out to be another model's.
     coverage: Coverage | None
@@ -154,6 +162,7 @@ Event = (
     | BatchRefused
     | InputsKept
     | Planned
+    | Bucketed
     | WorkDone
     | Interrupted
     | Recalled
@@ -162,8 +171,10 @@ Event = (
 
 
 class Task(enum.Enum):
-    # Find what XLA can take. It ends in `Planned`, and every other task in `WorkDone`.
+    # Find what XLA can take. It ends in `Planned`.
     PLAN = enum.auto()
+    # Make the form that pads lengths to buckets. It ends in `Bucketed`, and the rest in `WorkDone`.
+    PAD = enum.auto()
     # Build, compile and verify a variant for one shape.
     PREPARE = enum.auto()
     # The same, but only if an earlier fold or process has left the machine code.

@@ -6,6 +6,7 @@ from keras_xla_guard._schedule import bets
 from keras_xla_guard._schedule.backoff import Backoff
 from keras_xla_guard._schedule.events import (
     BatchRefused,
+    Bucketed,
     Coverage,
     Event,
     HeldBack,
@@ -26,7 +27,7 @@ from keras_xla_guard._schedule.events import (
 from keras_xla_guard._schedule.race import MARGIN, Race
 from keras_xla_guard._schedule.routes import steps_to_spot_check
 from keras_xla_guard._schedule.state import State, Strategy
-from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Variant
+from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Shape, Variant
 
 # Where no clock may decide, this many steps are taken to pay for a compilation.
 _STEPS_THAT_PAY = 500
@@ -55,6 +56,9 @@ def advance(state: State, event: Event) -> Work | None:
             _charge(state, event.seconds)
             state.learn(first_guess=event.first_guess, families=event.families)
             state.is_planned = True
+        case Bucketed():
+            _charge(state, event.seconds)
+            state.may_pad, state.is_bucketed = False, event.is_possible
         case WorkDone():
             _finish_work(state, event)
         case Interrupted():
@@ -65,7 +69,7 @@ def advance(state: State, event: Event) -> Work | None:
         case JobEnded():
             state.has_ended = True
     if work is not None:
-        needs_a_plan = work.variant.uses_xla and not state.is_planned
+        needs_a_plan = work.variant.uses_xla and not state.is_planned and work.task is not Task.PAD
         work = work._replace(task=Task.PLAN) if needs_a_plan else work
         state.work, state.work_shape = work, state.step.shape
     return work
@@ -90,6 +94,8 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
     if state.has_one_plan and not state.is_planned:
         # Its function has to run the very first step, or none.
         return None if state.total.steps else Work(Task.PLAN, MOST_XLA)
+    if _is_time_to_pad(state):
+        return Work(Task.PAD, MOST_XLA)
     if work := _by_rule(state):
         return work
     if state.race is not None:
@@ -109,6 +115,28 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
     if state.strategy is Strategy.TIMED and is_measured and state.plain_can_run:
         return _place_a_bet(state)
     return None
+
+
+def _is_time_to_pad(state: State) -> bool:
+    step, steps = state.step, state.total.steps
+    is_usual = state.usage(step.shape).steps > steps / 2
+    if is_usual or not (state.may_pad and state.plain_can_run):
+        return False
+    if state.strategy is Strategy.MOST_XLA:
+        # On a GPU, the one compilation that this saves is not worth a mask in every step.
+        is_foreseen = step.outlook.has_a_short_batch and state.costs.is_on_a_cpu and not steps
+        rows: set[Shape] = {tuple(each[1:] for each in shape) for shape in state.by_shape}  # type: ignore[attr-defined]
+        return is_foreseen or len(rows) > 1 or len(state.by_shape) > 2
+    if len(state.by_shape) < _SHAPES_AT_FIRST_SIGHT:
+        return False
+    if state.strategy is Strategy.COUNTED:
+        return max(step.outlook.steps_sure, steps) >= _STEPS_THAT_PAY
+    return bets.on_buckets(state) is not None
+
+
+def earns_exact_code(steps: int, of_all: int) -> bool:
+    """Whether a shape that has been padded for that many steps is common enough to stop that."""
+    return steps >= _STEPS_THAT_PAY and steps >= of_all / _SHAPES_AT_FIRST_SIGHT
 
 
 def _chain_steps(state: State, champion: Variant) -> Work | None:

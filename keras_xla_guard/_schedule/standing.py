@@ -26,7 +26,7 @@ def is_open(state: State) -> bool:
 
 def choice(state: State, reason_for_rule: str) -> Finding | None:
     leader, search = state.leader, state.search
-    if state.strategy is Strategy.MOST_XLA:
+    if state.strategy is Strategy.MOST_XLA or state.is_bucketed:
         return None
     if state.strategy is Strategy.COUNTED and state.coverage:
         detail = f"Chose {leader.name} by a fixed rule, as {reason_for_rule}."

@@ -56,6 +56,9 @@ class State:
     checks_results: bool = True
     # A seeded sampler outside XLA ties every step to one plan, whose gates may also run it plain.
     has_one_plan: bool = False
+    # Whether padding is still to be tried, and whether it has taken the rare shapes away.
+    may_pad: bool = False
+    is_bucketed: bool = False
 
     is_planned: bool = False
     coverage: dict[Variant, Coverage] = dataclasses.field(default_factory=dict)

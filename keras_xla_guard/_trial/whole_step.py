@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -35,6 +35,8 @@ class PlainStep:
     name: str
     # Whether steps have run on it, so that Grappler's form of it costs nothing more.
     has_run: bool
+    # Makes its call take and give what the graph does, if that is padded.
+    adapt: Callable[[FlatCall], FlatCall] = lambda call: call
 
 
 def can_be_replayed(graph: Graph) -> bool:
@@ -54,8 +56,8 @@ class WholeStep:
         """Runs the plain step, and raises what that raises."""
         graph, inputs = prepared.graph, snapshot.inputs
         self._prepared, self._inputs = prepared, inputs
-        self._caller = functools.partial(
-            tf_internals.function_caller, plain.name, len(graph.results)
+        self._caller = lambda optimized: plain.adapt(
+            tf_internals.function_caller(plain.name, len(graph.results), optimized)
         )
         dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
         self._reference = Reference(

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._graph.ir import Node, Value
 from keras_xla_guard._rewrite.padding.walk import At, handles
 from keras_xla_guard._rewrite.rules._opaque import true_divisor
 
 
-def _neutral(op: str, dtype: tf.DType) -> Any:
+def neutral(op: str, dtype: tf.DType) -> Any:
     if op in ("Max", "Min") and dtype.is_integer:
         return int(dtype.min if op == "Max" else dtype.max)
     return {"Prod": 1, "All": 1, "Max": float("-inf"), "Min": float("inf")}.get(op, 0)
@@ -29,7 +29,7 @@ def reduction(at: At) -> None:
     if 0 not in axes:
         at.mark_padded(count)
         return
-    at.fill_padding(0, _neutral(op, at.inputs[0].dtype))
+    at.fill_padding(0, neutral(op, at.inputs[0].dtype))
     if op == "Mean":
         if not at.inputs[0].dtype.is_floating:
             raise at.refusal()
@@ -54,7 +54,7 @@ def sum_of_everything(at: At) -> None:
 
 @handles("MatMul BatchMatMulV2 BatchMatMulV3 Einsum")
 def product(at: At) -> None:
-    operands, result = _subscripts(at)
+    operands, result = subscripts(at.node, [*map(at.rank, range(len(at.node.inputs)))])
     padded = [place for place in range(len(operands)) if at.count(place)]
     labels = {operands[place][0] for place in padded}
     if len(labels) > 1:
@@ -73,18 +73,19 @@ def product(at: At) -> None:
             at.fill_padding(place)
 
 
-def _subscripts(at: At) -> tuple[list[str], str]:
+def subscripts(node: Node, ranks: list[int]) -> tuple[list[str], str]:
     """The product as an einsum, with digits for the axes of an ellipsis."""
-    if at.node.op == "Einsum":
-        equation = at.attr("equation")
+    if node.op == "Einsum":
+        equation = node.attrs["equation"].s.decode()
     else:
-        left = "ji" if at.attr("transpose_a") or at.attr("adj_x") else "ij"
-        right = "kj" if at.attr("transpose_b") or at.attr("adj_y") else "jk"
+        flags = {name for name, attr in node.attrs.items() if attr.b}
+        left = "ji" if flags & {"transpose_a", "adj_x"} else "ij"
+        right = "kj" if flags & {"transpose_b", "adj_y"} else "jk"
         equation = f"...{left},...{right}->...ik"
     inputs, result = equation.split("->")
     operands, widest = [], ""
     for place, operand in enumerate(inputs.split(",")):
-        axes = "9876543210"[10 - (at.rank(place) - len(operand) + 3) :] * ("..." in operand)
+        axes = "9876543210"[10 - (ranks[place] - len(operand) + 3) :] * ("..." in operand)
         operands.append(operand.replace("...", axes))
         widest = max(widest, axes, key=len)
     return operands, result.replace("...", widest)

@@ -8,9 +8,8 @@ from keras_xla_guard._graph import slices
 from keras_xla_guard._rewrite.padding.walk import At, handles
 from keras_xla_guard._rewrite.templates import Declined
 
-
-@handles(
-    """Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BiasAdd BitwiseAnd BitwiseOr
+ELEMENTWISE = """
+    Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BiasAdd BitwiseAnd BitwiseOr
     BitwiseXor Cast Ceil CheckNumerics CheckNumericsV2 ClipByValue Complex ComplexAbs Conj Cos Cosh
     Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater
     GreaterEqual Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift
@@ -20,7 +19,9 @@ from keras_xla_guard._rewrite.templates import Declined
     SigmoidGrad Sign Sin Sinh Snapshot Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad
     Square SquaredDifference StopGradient Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy
     Xlog1py Xlogy ZerosLike"""
-)
+
+
+@handles(ELEMENTWISE)
 def elementwise(at: At) -> None:
     places = range(len(at.inputs))
     padded = [place for place in places if at.count(place)]

@@ -1,0 +1,98 @@
+"""Ops that gather or scatter. An index in the padding is made harmless."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._rewrite.lengths.sizes import Dimension, Size, padded_axes
+from keras_xla_guard._rewrite.lengths.walk import At, handles
+from keras_xla_guard._rewrite.templates import require
+
+
+def require_below(
+    at: At, indices: Value, tensor: Value, axis: int, column: int | None = None
+) -> None:
+    """An index into the padding is out of range, which the plain step then gets to see."""
+    is_padded = axis in padded_axes(at.walk.axes_of(tensor))
+    if is_padded and not at.node.origin.is_gradient:
+        at.call(
+            _require_below, [at.scope.as_data(indices), at.scope.true_size(tensor, axis)], column
+        )
+
+
+def _require_below(column: int | None, indices: tf.Tensor, size: tf.Tensor) -> None:
+    require(
+        tf.cast(indices if column is None else indices[..., column], tf.int64)
+        < tf.cast(size, tf.int64)
+    )
+
+
+@handles("Gather GatherV2 ResourceGather")
+def gather(at: At) -> None:
+    table, picks, batched = at.axes(0), at.axes(1), at.attr("batch_dims", 0)
+    batched += len(picks) if batched < 0 else 0
+    (axis,) = at.axis_numbers(2, len(table)) if at.node.op == "GatherV2" else [batched]
+    at.fill(1)
+    require_below(at, at.node.inputs[1], at.node.inputs[0], axis)
+    shared = [*map(at.sizes.same, table[:batched], picks[:batched])]
+    at.set_axes([*shared, *table[batched:axis], *picks[batched:], *table[axis + 1 :]])
+
+
+def _points(at: At, place: int, tensor: Value) -> tuple[list[Dimension], int]:
+    """The axes of a list of points into `tensor`, and the number of coordinates in each."""
+    *axes, depth = at.axes(place)
+    if not isinstance(depth, int):
+        raise at.refusal()
+    at.fill(place)
+    for axis in range(depth):
+        require_below(at, at.node.inputs[place], tensor, axis, axis)
+    return axes, depth
+
+
+@handles("GatherNd ResourceGatherNd")
+def gather_points(at: At) -> None:
+    axes, depth = _points(at, 1, at.node.inputs[0])
+    at.set_axes([*axes, *at.axes(0)[depth:]])
+
+
+@handles("ScatterNd")
+def scatter(at: At) -> None:
+    at.set_axes(at.shape(2))
+    _line_up(at, _points(at, 0, at.output)[0], 1)
+    at.fill(1)
+
+
+@handles("TensorScatterAdd TensorScatterSub ResourceScatterNdAdd ResourceScatterNdSub")
+def add_at_points(at: At) -> None:
+    _line_up(at, _points(at, 1, at.node.inputs[0])[0], 2)
+    at.fill(2)
+    at.set_axes(at.axes(0))
+
+
+@handles("ResourceScatterAdd ResourceScatterSub")
+def add_to_rows(at: At) -> None:
+    _line_up(at, at.axes(1), 2)
+    at.fill(1)
+    at.fill(2)
+
+
+def _line_up(at: At, picks: list[Dimension], place: int) -> None:
+    """The updates have to be padded just as their indices are."""
+    updates = at.axes(place)
+    if len(updates) < len(picks) and padded_axes(tuple(picks)):
+        raise at.refusal()
+    for first, second in zip(picks, updates, strict=False):
+        at.sizes.same(first, second)
+
+
+@handles("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
+def segment_reduction(at: At) -> None:
+    ids, count = at.axes(1), at.shape(2)
+    _line_up(at, ids, 0)
+    at.set_axes([count, *at.axes(0)[len(ids) :]])
+    # A negative id drops its row. The finite check reads the row all the same.
+    at.fill(1, -1)
+    at.fill(0)
+    if isinstance(count, Size):
+        require_below(at, at.node.inputs[1], at.output, 0)

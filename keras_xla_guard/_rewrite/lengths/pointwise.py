@@ -1,0 +1,117 @@
+"""Ops that treat positions apart, and so pass the padding on."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._rewrite.lengths.walk import At, handles, static_axes
+from keras_xla_guard._rewrite.padding.rowwise import ELEMENTWISE
+
+_RAISE_FOR_SOME_INTEGERS = (
+    "Div",
+    "FloorDiv",
+    "FloorMod",
+    "Mod",
+    "Pow",
+    "TruncateDiv",
+    "TruncateMod",
+)
+
+
+@handles(
+    ELEMENTWISE
+    + """ AsString Bucketize Erfinv FakeQuantWithMinMaxArgs RegexFullMatch StaticRegexFullMatch
+    StaticRegexReplace StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
+    StringToHashBucketStrong StringUpper"""
+)
+def elementwise(at: At) -> None:
+    node = at.node
+    if node.dtypes[0] == tf.variant:
+        return  # The sum of two lists, or one of zeros, counts as the same container.
+    shapes = [at.axes(place) for place in range(len(node.inputs))]
+    if node.op == "Select" and len(shapes[0]) == 1:
+        shapes[0] += [1] * (len(shapes[1]) - 1)
+    if node.op == "BiasAdd" and at.attr("data_format") == "NCHW":
+        shapes[1] += [1] * (len(shapes[0]) - 2)
+    if node.op.startswith("CheckNumerics"):
+        at.fill(0)
+    elif node.op in _RAISE_FOR_SOME_INTEGERS and node.dtypes[0].is_integer:
+        at.fill(1, 1)
+    at.set_axes(at.broadcast(*shapes))
+
+
+@handles("EnsureShape MatrixBandPart")
+def same_shape(at: At) -> None:
+    at.set_axes(at.axes(0))
+
+
+@handles("Bitcast")
+def bitcast(at: At) -> None:
+    axes, (old, new) = (
+        at.axes(0),
+        (each.size for each in (at.node.inputs[0].dtype, *at.node.dtypes)),
+    )
+    at.unpadded(*axes[-1:] * (old < new))
+    at.set_axes(axes[:-1] if old < new else [*axes, old // new] if old > new else axes)
+
+
+@handles("LookupTableFindV2")
+def lookup(at: At) -> None:
+    if at.axes(2):
+        raise at.refusal()
+    at.set_axes(at.axes(1))
+
+
+@handles("Assert")
+def assertion(at: At) -> None:
+    """Its other inputs only word the message, which the plain step raises."""
+
+
+@handles("OneHot")
+def one_hot(at: At) -> None:
+    axes = at.axes(0)
+    axes.insert(at.attr("axis") % (len(axes) + 1), at.shape(1))
+    at.set_axes(axes)
+
+
+@handles("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(at: At) -> None:
+    (rows, classes), labels = at.axes(0), at.axes(1)
+    at.unpadded(classes, *labels[1:])
+    rows = at.sizes.same(rows, labels[0])
+    at.fill(1)
+    at.set_axes([rows], 0)
+    at.set_axes([rows, classes], 1)
+
+
+@handles("InTopKV2")
+def in_top_k(at: At) -> None:
+    rows, classes = at.axes(0)
+    at.unpadded(classes)
+    at.set_axes([at.sizes.same(rows, *at.axes(1))])
+
+
+@handles("FusedBatchNormV3")
+def normalization_by_given_statistics(at: At) -> None:
+    if at.attr("is_training"):
+        raise at.refusal()
+    at.set_axes(at.axes(0), 0)
+
+
+@handles(
+    """AdjustContrastv2 AdjustHue AdjustSaturation DepthToSpace ExtractImagePatches HSVToRGB LRN
+    LRNGrad RGBToHSV ResizeBicubic ResizeBicubicGrad ResizeBilinear ResizeBilinearGrad
+    ResizeNearestNeighbor ResizeNearestNeighborGrad SpaceToDepth ImageProjectiveTransformV3"""
+)
+def per_image(at: At) -> None:
+    batch = at.axes(0)[0]
+    for place, value in enumerate(at.node.inputs):
+        first, *others = at.axes(place) or [1]
+        at.unpadded(*others)
+        if at.walk.has_lengths(value):
+            raise at.refusal()
+        if at.walk.is_affected(value):
+            batch = at.sizes.same(batch, first)
+            at.fill(place)
+    at.set_axes([batch, *(static_axes(Value(at.node)) or [None] * 4)[1:]])
