@@ -14,6 +14,7 @@ from keras_xla_guard._graph.definition import Form, define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._graph.handles import read
 from keras_xla_guard._graph.ir import Graph, Value, written_handles
+from keras_xla_guard._graph.variables import variable_dtypes
 
 GPU = "/device:GPU:0"
 
@@ -23,8 +24,9 @@ class Call:
 
     def __init__(self, graph: Graph, inputs: list[tf.Tensor], constants: Collection[int]) -> None:
         self._graph = graph
+        used_as = variable_dtypes(graph)
         self._dtypes = {
-            place: variable_spec(each).dtype
+            place: used_as[place] or variable_spec(each).dtype
             for place, each in enumerate(inputs)
             if each.dtype == tf.resource
         }

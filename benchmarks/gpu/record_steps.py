@@ -21,6 +21,7 @@ from keras_xla_guard._build.executable import compile_step
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._explain.devices import target_for
 from keras_xla_guard._explain.steps import TracedStep, trace_call, trace_function, trace_model
+from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.evaluate import run_node
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._options import Options
@@ -110,6 +111,8 @@ def _record_case(path: Path) -> Forms:
 def _regions(traced: TracedStep) -> Iterator[Call]:
     """Runs the step plain as far as its last region, to find the inputs of each."""
     trace = Trace(TracedFunction.of(traced.concrete))
+    if any(map(op_types.is_collective, trace.scan.op_counts)):
+        raise ValueError("its replicas cannot be run one after another")
     target, here = target_for(GPU, traced.inputs)
     states = trace.stream_states(here)
     planning = trace.plan_for(target, Options(mode="xla"))

@@ -8,16 +8,23 @@ from typing import Any
 import tensorflow as tf
 
 
-def flat_inputs(function: Any, concrete: Any, arguments: tuple[Any, ...]) -> list[tf.Tensor]:
+def flat_inputs(
+    function: Any, concrete: Any, arguments: tuple[Any, ...], named: Any = None
+) -> list[tf.Tensor]:
     """The tensors that `concrete`, a trace of `function`, would get, and those it captures."""
     types = importlib.import_module(
         "tensorflow.python.eager.polymorphic_function.function_type_utils"
     )
     given = types.bind_function_inputs(
-        arguments, {}, function._function_type, function._default_values
+        arguments, named or {}, function._function_type, function._default_values
     )
     bound = types.canonicalize_function_inputs(given.args, given.kwargs, concrete.function_type)
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
+
+
+def existing_trace(function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
+    """Unlike the public way, it leaves the trace to die with its function."""
+    return function._get_concrete_function_garbage_collected(*arguments, **named)
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:

@@ -290,3 +290,8 @@ def unobserved() -> Iterator[None]:
             yield
     finally:
         state.op_callbacks[:] = callbacks
+
+
+def has_op_callbacks() -> bool:
+    """As under `enable_check_numerics`."""
+    return bool(context.context()._thread_local_data.op_callbacks)

@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._entry.open_sizes import OpenTraces
 from keras_xla_guard._faults import RefusedModel, contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -72,7 +73,9 @@ def step_of(function: Any) -> Step:
     return Step(StepKind.FUNCTION, name, unguarded)
 
 
-def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
+def guard_function(
+    function: Any, options: Options, tracing: dict[str, Any], opens_sizes: bool = True
+) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     guard = guard_of(function)
     if guard is not None and not tracing and (shortcuts_of(function) or options.mode == "auto"):
@@ -90,12 +93,14 @@ def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> 
         function = function.python_function
     elif isinstance(function, tf.types.experimental.Callable):
         function = _calling(function)
-    return _new_function(function, tracing, step, options)
+    return _new_function(function, tracing, step, options, opens_sizes)
 
 
-def _new_function(function: Any, tracing: dict[str, Any], step: Step, options: Options) -> Any:
+def _new_function(
+    function: Any, tracing: dict[str, Any], step: Step, options: Options, opens_sizes: bool = True
+) -> Any:
     guarded, guard = tf.function(function, **tracing), GuardedFunction(step, options)
-    attach(guarded, guard)
+    attach(guarded, guard, opens_sizes=opens_sizes)
     function_hooks.copy_as(guarded, _new_function, lambda: (function, tracing, step, guard.options))
     return guarded
 
@@ -107,17 +112,22 @@ def _calling(function: Any) -> Callable[..., Any]:
     return restored_function
 
 
-def attach(function: Any, guard: GuardedFunction, scope: Scope = contextlib.nullcontext) -> Any:
+def attach(
+    function: Any,
+    guard: GuardedFunction,
+    scope: Scope = contextlib.nullcontext,
+    opens_sizes: bool = False,
+) -> Any:
     """Hook this one `tf.function` object, and the copies that TensorFlow makes of it.
 
     Its traces are made inside `scope()`. Returns its shortcuts, or None if it cannot be hooked.
     """
     if guard_of(function) is None or shortcuts_of(function) is None:
-        _hook(function, guard, scope)
+        _hook(function, guard, scope, opens_sizes)
     return shortcuts_of(function)
 
 
-def _hook(function: Any, guard: GuardedFunction, scope: Scope) -> None:
+def _hook(function: Any, guard: GuardedFunction, scope: Scope, opens_sizes: bool) -> None:
     setattr(function, _GUARD, guard)
     if tf_internals.MISSING:
         guard.note(Finding("not-applicable", detail=unsupported_situation()))
@@ -130,10 +140,17 @@ def _hook(function: Any, guard: GuardedFunction, scope: Scope) -> None:
             function, functools.partial(_tracing, guard, scope), guard.note
         )
         shortcuts = Shortcuts(function)
-        function_hooks.around_calls(function, functools.partial(_watching, guard, shortcuts))
+        opener = None
+        if opens_sizes and function_hooks.traces_each_shape(function):
+            opener = OpenTraces(function, functools.partial(attach, guard=guard), guard.note)
+        function_hooks.around_calls(
+            function, functools.partial(_watching, guard, shortcuts, opener)
+        )
         function_hooks.on_each_trace(function, hook(lambda _: shortcuts.forget()))
         function_hooks.on_each_trace(function, hook(functools.partial(_redirect, guard, False)))
-        function_hooks.on_each_method(function, hook(lambda m: attach(m, guard.for_one_object())))
+        function_hooks.on_each_method(
+            function, hook(lambda m: attach(m, guard.for_one_object(), opens_sizes=opens_sizes))
+        )
         function_hooks.on_each_clone(function, hook(functools.partial(attach, guard=guard)))
         setattr(function, _SHORTCUTS, shortcuts)
         if guard.step.unguarded is Unguarded.XLA:
@@ -178,7 +195,10 @@ def _tracing(guard: GuardedFunction, scope: Scope) -> Iterator[None]:
 
 
 def _watching(
-    guard: GuardedFunction, shortcuts: Shortcuts, call: Callable[..., Any]
+    guard: GuardedFunction,
+    shortcuts: Shortcuts,
+    opener: OpenTraces | None,
+    call: Callable[..., Any],
 ) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
         scope, run = _NO_SCOPE, None
@@ -186,7 +206,7 @@ def _watching(
             if not tf.executing_eagerly():
                 scope = _scope_inside_another_function(guard)
             elif not guard.options.is_off:
-                run = shortcuts.bind(args, kwargs)
+                run = shortcuts.bind(args, kwargs, opener and opener.function_for)
         except Exception as error:
             contain(error, guard.note)
         try:

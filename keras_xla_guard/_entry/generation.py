@@ -74,7 +74,7 @@ class GuardedGenerate:
             return call(*arguments)
 
         # TensorFlow keeps a trace for each `call` object, and so for each set of options.
-        self.function = functions.guard_function(generate, options, {})
+        self.function = functions.guard_function(generate, options, {}, opens_sizes=False)
         self._calls: dict[Hashable, _TracedCall] = {}
         # Why a call has failed that works eagerly, so that it is not traced over and over.
         self._failures: dict[Hashable, str] = {}
@@ -191,7 +191,7 @@ def _check_model(model: Any) -> None:
     mixin = next(each for each in kind.__mro__ if each.__name__ == _MIXIN)
     # `model.generate = guard(model.generate)` replaces that one method, and is harmless.
     for name in sorted({"call", *vars(mixin)}.intersection(vars(model)) - {"generate"}):
-        if callable(vars(model)[name]):
+        if callable(own := vars(model)[name]) and not getattr(own, "is_guards", False):
             raise _NeedsEagerCall(f"The model's `{name}` has been replaced.")
     if not model.built:
         raise _NeedsEagerCall("The model was not built yet. Later calls can be compiled.")

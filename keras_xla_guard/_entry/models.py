@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_xla_guard._compat import keras_adapters, keras_internals
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry import functions
+from keras_xla_guard._entry import direct_calls, functions
 from keras_xla_guard._faults import let_through
 from keras_xla_guard._keras import methods
 from keras_xla_guard._keras.driver import RunningJob, StepDriver
@@ -27,7 +27,8 @@ from keras_xla_guard._runtime.step import Step, Unguarded
 STEPS = ("train", "test", "predict")
 # keras-hub's models make one more function, in the same way.
 GENERATE = "generate"
-_EVERY_STEP = (*STEPS, GENERATE)
+CALL = "call"
+_EVERY_STEP = (*STEPS, GENERATE, CALL)
 
 # For a model's next traces: how many earlier ones have drawn from the same seeded streams.
 _seed_shifts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
@@ -183,6 +184,10 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
         if step in steps and name not in vars(model) and hasattr(type(model), name):
             method = methods.guarded_method(model, name, state.applies_to, state.general.note)
             object.__setattr__(model, name, method)
+    if CALL in steps and CALL not in vars(model) and not unsupported_situation(model):
+        call = Step(StepKind.CALL, CALL, layer_names=keras_internals.layer_names(model))
+        guard = state.steps[CALL] = GuardedFunction(call, state.options, state.defects)
+        object.__setattr__(model, CALL, direct_calls.guarded_call(model, guard))
     if state.options != options:
         state.options = state.general.options = options
         for guard in state.steps.values():
@@ -233,6 +238,6 @@ def unguard_model(model: Any, steps: Collection[str] = _EVERY_STEP) -> None:
         if is_seeded:
             _seed_shifts.setdefault(model, {})[step] = guard.step.seed_shift + 1
         setattr(model, f"{step}_function", None)
-    for name, step in MODES.items():
+    for name, step in {**MODES, CALL: CALL}.items():
         if step in steps and getattr(vars(model).get(name), "is_guards", False):
             del vars(model)[name]

@@ -17,6 +17,7 @@ class StepKind(enum.Enum):
     TEST = "test"
     PREDICT = "predict"
     GENERATE = "generate"
+    CALL = "call"
     # What concerns all the steps of a model.
     MODEL = "model"
     FUNCTION = "function"

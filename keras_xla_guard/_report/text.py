@@ -15,6 +15,7 @@ _STEP_NAMES = {
     "train": "the training step",
     "test": "the evaluation step",
     "predict": "the prediction step",
+    "call": "the model's direct call",
     "generate": "the generation step",
     "model": "the model",
 }

@@ -47,7 +47,7 @@ class Step:
     @property
     def has_gradients(self) -> bool:
         """False where gradients, losses and dropout are rightly missing."""
-        return self.kind not in (StepKind.TEST, StepKind.PREDICT, StepKind.GENERATE)
+        return self.kind not in (StepKind.TEST, StepKind.PREDICT, StepKind.GENERATE, StepKind.CALL)
 
     def blank_report(self, role: Role = Role.WHOLE) -> FunctionReport:
         name = self.name if role is Role.WHOLE else f"{self.name} ({role.value})"

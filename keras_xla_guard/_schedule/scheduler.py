@@ -30,7 +30,7 @@ from keras_xla_guard._schedule.state import State, Strategy
 from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Shape, Variant
 
 # Where no clock may decide, this many steps are taken to pay for a compilation.
-_STEPS_THAT_PAY = 500
+STEPS_THAT_PAY = 500
 # `mode="xla"` compiles this many shapes at first sight, and later ones when they recur.
 _SHAPES_AT_FIRST_SIGHT = 8
 _TIMES_BEFORE_A_BET = 2
@@ -130,13 +130,13 @@ def _is_time_to_pad(state: State) -> bool:
     if len(state.by_shape) < _SHAPES_AT_FIRST_SIGHT:
         return False
     if state.strategy is Strategy.COUNTED:
-        return max(step.outlook.steps_sure, steps) >= _STEPS_THAT_PAY
+        return max(step.outlook.steps_sure, steps) >= STEPS_THAT_PAY
     return bets.on_buckets(state) is not None
 
 
 def earns_exact_code(steps: int, of_all: int) -> bool:
     """Whether a shape that has been padded for that many steps is common enough to stop that."""
-    return steps >= _STEPS_THAT_PAY and steps >= of_all / _SHAPES_AT_FIRST_SIGHT
+    return steps >= STEPS_THAT_PAY and steps >= of_all / _SHAPES_AT_FIRST_SIGHT
 
 
 def _chain_steps(state: State, champion: Variant) -> Work | None:
@@ -197,7 +197,7 @@ def _is_due(state: State, sightings: int, compiled: int, frequency: float) -> bo
     if state.step.priority is Priority.NOW or not state.plain_can_run:
         return True
     steps = max(state.step.outlook.steps_sure, state.total.steps)
-    return state.strategy is Strategy.COUNTED and frequency * steps >= _STEPS_THAT_PAY
+    return state.strategy is Strategy.COUNTED and frequency * steps >= STEPS_THAT_PAY
 
 
 def _place_a_bet(state: State) -> Work | None:
@@ -368,5 +368,5 @@ def _earns_a_trial(state: State, variant: Variant, kept: KeptShape) -> bool:
     if not kept.compiled or not state.plain_can_run:
         return True
     if state.strategy is Strategy.COUNTED:
-        return frequency * max(state.step.outlook.steps_sure, state.total.steps) >= _STEPS_THAT_PAY
+        return frequency * max(state.step.outlook.steps_sure, state.total.steps) >= STEPS_THAT_PAY
     return state.race is None and bets.on_a_kept_shape(state, variant, frequency) is not None

@@ -1,0 +1,97 @@
+"""The private names by which Keras passes things around in one call of a model."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import traceback
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from tensorflow.python.eager.record import could_possibly_record as is_recorded
+
+from keras_xla_guard._compat import keras_adapters
+
+__all__ = ["is_recorded"]
+
+# What a layer leaves on its results, for later layers and for losses.
+ATTACHMENTS = ("_keras_mask", "_keras_logits")
+# Attributes that no `call` depends on, or that each call sets anew.
+UNWATCHED = frozenset(
+    """_auto_config _build_shapes_dict _called _compile_config _compile_loss _compile_metrics
+    _eval_data_handler _eval_epoch_iterator _inbound_nodes _inbound_nodes_value _init_set_name
+    _initial_epoch _initial_step _jit_compile _loss_ids _loss_tracker _losses _metrics
+    _obj_reference_counts_dict _outbound_nodes _outbound_nodes_value _run_eagerly
+    _saved_model_inputs_spec _self_tracked_trackables _self_unconditional_checkpoint_dependencies
+    _self_unconditional_dependency_names _thread_local _tracker _training_state call compiled
+    compiled_loss compiled_metrics evaluate fit history loss make_generate_function
+    make_predict_function make_test_function make_train_function optimizer predict predict_function
+    steps_per_execution stop_evaluating stop_predicting stop_training test_function train_function
+    train_tf_function""".split()
+)
+
+
+class Calls:
+    """For the models of one version of Keras."""
+
+    def __init__(self, model: Any) -> None:
+        self._is_keras_2 = keras_adapters.is_of_keras_2(model)
+        name = "tf_keras.src.engine.base_layer_utils"
+        self._state = importlib.import_module(
+            name if self._is_keras_2 else "keras.src.backend.common.global_state"
+        )
+
+    def context(self, model: Any) -> Hashable | None:
+        """What its layers inherit in this call, such as `training`.
+
+        None if that is not just the script's own `model(x)`.
+        """
+        if self._is_keras_2:
+            context = self._state.call_context()
+            return (context.training,) if context.layer is model else None
+        get = self._state.get_global_attribute
+        context = get("current_call_ctx")
+        if context is None or context.entry_layer is not model or get("stateless_scope"):
+            return None
+        scope = get("autocast_scope")
+        inherited = [each for each in vars(context).items() if each[0] != "entry_layer"]
+        return *inherited, scope and scope.dtype
+
+    @contextlib.contextmanager
+    def keeping_the_context(self) -> Iterator[None]:
+        """In Keras 3, a layer leaves its own `training` behind for the next."""
+        context = None if self._is_keras_2 else self._state.get_global_attribute("current_call_ctx")
+        before = dict(vars(context)) if context else {}
+        try:
+            yield
+        finally:
+            if context:
+                vars(context).clear()
+                vars(context).update(before)
+
+    def losses_of(self, layer: Any) -> list[Any]:
+        """The list itself, to which `add_loss` has added in this call."""
+        return layer._eager_losses if self._is_keras_2 else layer._losses
+
+    def add_loss(self, layer: Any, loss: Any) -> None:
+        self.losses_of(layer).append(loss)
+        if not self._is_keras_2:
+            layer._loss_ids.add(id(loss))
+
+    def python_seeds(self) -> Any:
+        """Keras 2 draws some seeds in Python, from a generator of its own."""
+        if not self._is_keras_2:
+            return None
+        seeds = importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR
+        return getattr(seeds, "generator", None)
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def layer_that_raised(error: BaseException) -> Any:
+    """The innermost that was being called, if the traceback still shows one."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    selves = (frame.f_locals.get("self") for frame in reversed(frames))
+    return next((each for each in selves if isinstance(each, keras_adapters.layer_types())), None)

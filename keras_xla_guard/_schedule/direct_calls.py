@@ -1,0 +1,41 @@
+"""When a model's eager calls have earned a trace."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from keras_xla_guard._schedule.ledger import Ledger
+from keras_xla_guard._schedule.scheduler import STEPS_THAT_PAY
+from keras_xla_guard._schedule.state import Strategy
+
+# For each layer: the Python of an eager call, which a trace saves, and tracing and setting it up.
+_EAGER_SECONDS_PER_LAYER, _TRACING_SECONDS_PER_LAYER = 3e-4, 0.012
+
+
+@dataclasses.dataclass
+class EagerCalls:
+    """Those of one kind, since the last trace."""
+
+    layers: int
+    calls: int = 0
+    # What a trace would have saved so far.
+    forgone: float = 0.0
+    # A trace that a change of the model has made useless makes the next one wait twice as long.
+    patience: int = 1
+
+    def record(self, seconds: float, ledger: Ledger) -> None:
+        self.calls += 1
+        self.forgone += min(seconds, _EAGER_SECONDS_PER_LAYER * self.layers)
+        ledger.unguarded += seconds
+
+    def have_earned_a_trace(self, ledger: Ledger, strategy: Strategy) -> bool:
+        if strategy is not Strategy.TIMED:
+            least = 1 if strategy is Strategy.MOST_XLA else STEPS_THAT_PAY
+            return self.calls >= least * self.patience
+        cost = _TRACING_SECONDS_PER_LAYER * self.layers
+        # Calls that have gone on for a while tend to go on as long again.
+        return self.forgone >= cost * self.patience and ledger.can_afford(cost, 0.0)
+
+    def start_again(self, was_in_vain: bool = False) -> None:
+        self.calls, self.forgone = 0, 0.0
+        self.patience *= 2 if was_in_vain else 1
