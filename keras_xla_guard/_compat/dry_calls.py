@@ -22,7 +22,7 @@ def flat_inputs(
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
 
 
-def existing_trace(function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
+def trace_of(function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
     """Unlike the public way, it leaves the trace to die with its function."""
     return function._get_concrete_function_garbage_collected(*arguments, **named)
 

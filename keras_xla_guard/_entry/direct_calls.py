@@ -31,6 +31,7 @@ from keras_xla_guard._schedule.ledger import LEDGER
 from keras_xla_guard._schedule.state import Strategy
 
 _MOST_KINDS = 64
+_IMPORTED_AT = time.perf_counter()
 _UNDER_A_TAPE = (
     "Under a tape, a trace of a model with several results would give zeros for the gradients "
     "that are None."
@@ -115,7 +116,9 @@ class _DirectCalls:
             count = kind.by_shapes.setdefault(shapes, EagerCalls(count.layers))
         elif kind.by_shapes is not None and (count := kind.by_shapes.get(shapes)) is None:  # type: ignore[assignment]
             return None
-        if not count.have_earned_a_trace(LEDGER, self._strategy):
+        if not count.have_earned_a_trace(
+            LEDGER, self._strategy, time.perf_counter() - _IMPORTED_AT
+        ):
             return functools.partial(_counted, eager, count)
         count.start_again()
         return functools.partial(self._take_over, model, kind, (args, kwargs), tensors, eager)

@@ -84,19 +84,36 @@ class OpenTraces:
             if len(self._kinds) >= _MOST_KINDS:
                 self._kinds = {key: each for key, each in self._kinds.items() if each.function}
             kind = self._kinds.setdefault((*kwargs, *map(_kind_of, leaves)), _Kind())
-            if kind.stays_exact or shapes in kind.exact:
+            if shapes in kind.exact:
                 return None
             if kind.open_shapes is not None and fits(shapes, kind.open_shapes):
                 return kind.function
+            if kind.stays_exact:
+                return None
             wanted = opened([shapes, *kind.exact, *filter(None, [kind.open_shapes])])
             # A second batch size is mostly that of a last batch, and so the last to come.
             is_due = len(kind.exact) > 1 or any(None in each[1:] for each in wanted)
-            if not (is_due and self._open(kind, wanted, args, kwargs)):
-                kind.exact.append(shapes)
-                return None
-            return kind.function
+            # A short batch is likely to come, and would cost one more trace.
+            widest = tuple(
+                (None, *each[1:]) if None in each and each[0] != 1 else each for each in wanted
+            )
+            for attempt in dict.fromkeys([widest, wanted]) if is_due else ():
+                try:
+                    kind.function, kind.open_shapes = (
+                        self._open(kind, attempt, args, kwargs),
+                        attempt,
+                    )
+                    return kind.function
+                except NeedsExactSizes as reason:
+                    why = str(reason)
+            if is_due:
+                kind.stays_exact = kind.function is None or len(kind.exact) > 2
+                self._note(Finding("traced-for-each-shape", detail=why))
+            kind.exact.append(shapes)
+            return None
 
-    def _open(self, kind: _Kind, wanted: Shapes, args: Any, kwargs: Any) -> bool:
+    def _open(self, kind: _Kind, wanted: Shapes, args: Any, kwargs: Any) -> Any:
+        """Raises `NeedsExactSizes`."""
         original = self._function
         function = tf.function(
             original.python_function, **function_hooks.function_arguments(original)
@@ -104,21 +121,15 @@ class OpenTraces:
         self._attach(function)
         earlier = _with_arrays(args, kwargs, kind.exact[-1], _resized)
         specs = _with_arrays(args, kwargs, wanted, lambda x, shape: tf.TensorSpec(shape, x.dtype))
-        try:
-            exact = dry_calls.existing_trace(original, *earlier)
-            trace = Trace(TracedFunction.of(exact))
-            if trace.scan.seeded_ops:
-                raise NeedsExactSizes("Each trace has its own streams of seeded random numbers.")
-            if not can_be_replayed(trace.graph):
-                raise NeedsExactSizes("It has a side effect, so two traces cannot be compared.")
-            concrete = trace_openly(lambda: function.get_concrete_function(*specs[0], **specs[1]))
-            _compare(trace, exact, concrete, dry_calls.flat_inputs(original, exact, *earlier))
-        except NeedsExactSizes as reason:
-            kind.stays_exact = kind.function is None or len(kind.exact) > 2
-            self._note(Finding("traced-for-each-shape", detail=str(reason)))
-            return False
-        kind.open_shapes, kind.function = wanted, function
-        return True
+        exact = dry_calls.trace_of(original, *earlier)
+        trace = Trace(TracedFunction.of(exact))
+        if trace.scan.seeded_ops:
+            raise NeedsExactSizes("Each trace has its own streams of seeded random numbers.")
+        if not can_be_replayed(trace.graph):
+            raise NeedsExactSizes("It has a side effect, so two traces cannot be compared.")
+        concrete = trace_openly(lambda: dry_calls.trace_of(function, *specs))
+        _compare(trace, exact, concrete, dry_calls.flat_inputs(original, exact, *earlier))
+        return function
 
 
 def _compare(trace: Trace, exact: Any, concrete: Any, inputs: list[tf.Tensor]) -> None:

@@ -59,7 +59,8 @@ class EventLog:
     def _tell(self, report: FunctionReport, news: list[Finding]) -> None:
         others = [each for each in news if not each.kind.is_warning]
         # A compilation that was announced and has come to nothing needs its reason.
-        unsaid = set(_ABOUT_TIME) - ({"too-short"} if self._has_announced else set())
+        is_owed = self._has_announced and not self._has_summed_up
+        unsaid = set(_ABOUT_TIME) - ({"too-short"} if is_owed else set())
         about_the_plan = [each for each in others if each.id not in unsaid]
         in_brief = [f for f in about_the_plan if self._verbose == 1 and f.id not in _ROUTINE]
         is_about_the_plan = report.stages or about_the_plan

@@ -150,7 +150,7 @@ class PaddedTrace(Trace):
         def run(inputs: Tensors) -> Any:
             layout = self._layout(self._signature(inputs))
             result = call(self._padded(inputs, layout))
-            outputs = result.outputs if isinstance(result, LeftInputs) else result
+            outputs: Any = result.outputs if isinstance(result, LeftInputs) else result
             for place, (start, size) in (
                 layout.corners.items() if layout and type(outputs) is list else ()
             ):
@@ -181,7 +181,9 @@ class PaddedTrace(Trace):
                 inputs[place] = tf.slice(inputs[place], [0] * len(shape), shape)
             pairs = zip(plain(inputs), named.padded.result_axes, strict=True)
             return [
-                tf.pad(each, [[0, n] for n in lacking(axes)]) if padded_axes(axes) else each
+                tf.pad(each, [[0, n] for n in lacking(axes)])
+                if axes and padded_axes(axes)
+                else each
                 for each, axes in pairs
             ]
 

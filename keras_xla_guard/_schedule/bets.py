@@ -146,9 +146,13 @@ def _bet_on(state: State, variant: Variant, champion: Variant, seconds: float) -
     if not (variant.uses_xla and (costs.compiles_blocks or not variant.is_merged)):
         slower = _LAPS_LOST * max(state.plain_seconds - seconds, 0) * (variant == PLAIN)
         return _if_it_pays(state, task, variant, costs.set_up_seconds + slower, saving * frequency)
+    is_to_race = any(state.frequency(each) > frequency for each in state.coverage_of(variant).ready)
+    if is_to_race and variant not in state.search.times:
+        return None  # The code for a commoner shape will show first whether more is worth having.
     cost = compiling_cost(state, variant, shape)
     bet = _if_it_pays(state, task, variant, cost, saving * frequency)
-    if bet is None and not variant.is_merged and state.coverage_of(variant).wants_a_survey(shape):
+    may_split = not (variant.is_merged or state.may_pad)
+    if bet is None and may_split and state.coverage_of(variant).wants_a_survey(shape):
         return _if_it_pays(state, Task.SURVEY, variant, cost, saving * _SHARE_THAT_MAY_BE_FIXED)
     return bet
 

@@ -28,13 +28,16 @@ class EagerCalls:
         self.forgone += min(seconds, _EAGER_SECONDS_PER_LAYER * self.layers)
         ledger.unguarded += seconds
 
-    def have_earned_a_trace(self, ledger: Ledger, strategy: Strategy) -> bool:
+    def have_earned_a_trace(self, ledger: Ledger, strategy: Strategy, age: float) -> bool:
+        """`age` is that of the script, whose whole time the promise is about."""
         if strategy is not Strategy.TIMED:
             least = 1 if strategy is Strategy.MOST_XLA else STEPS_THAT_PAY
             return self.calls >= least * self.patience
         cost = _TRACING_SECONDS_PER_LAYER * self.layers
         # Calls that have gone on for a while tend to go on as long again.
-        return self.forgone >= cost * self.patience and ledger.can_afford(cost, 0.0)
+        return self.forgone >= cost * self.patience and ledger.can_afford(
+            cost, max(age - ledger.unguarded, 0)
+        )
 
     def start_again(self, was_in_vain: bool = False) -> None:
         self.calls, self.forgone = 0, 0.0

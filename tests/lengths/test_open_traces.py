@@ -45,9 +45,10 @@ def test_one_open_trace_serves_every_length_and_updates_once_a_call(mode, conver
     assert traces == 2 and ("lengths-padded" in ids(step)) == (mode == "xla")
 
 
-def test_a_batch_size_opens_too_once_it_changes():
+def test_the_batch_size_opens_too_unless_the_code_needs_it():
     calls = [*CALLS, *(normal(rows, 5, 3) for rows in (3, 4, 5))]
-    assert traces_of(lambda: lambda x, scale: tf.cumsum(x, 1), calls)[1] == 3
+    assert traces_of(lambda: lambda x, scale: tf.cumsum(x, 1), calls)[1] == 2
+    assert traces_of(lambda: lambda x, scale: x / x.shape[0])[1] == 3
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ _RAISE_FOR_SOME_INTEGERS = (
 @handles(
     ELEMENTWISE
     + """ AsString Bucketize Erfinv FakeQuantWithMinMaxArgs RegexFullMatch StaticRegexFullMatch
-    StaticRegexReplace StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
-    StringToHashBucketStrong StringUpper"""
+    StaticRegexReplace StringLength StringLower StringStrip StringToHashBucket
+    StringToHashBucketFast StringToHashBucketStrong StringUpper"""
 )
 def elementwise(at: At) -> None:
     node = at.node

@@ -118,7 +118,7 @@ def _renumbered(places: tf.Tensor, old: list[tf.Tensor], new: list[tf.Tensor]) -
 @handles("ExpandDims")
 def expand_dims(at: At) -> None:
     axes = at.axes(0)
-    axes.insert(*at.axis_numbers(1, len(axes) + 1), 1)
+    axes.insert(at.axis_numbers(1, len(axes) + 1)[0], 1)
     at.set_axes(axes)
 
 

@@ -106,8 +106,8 @@ def _range(
     if not padded_axes((size, begin, end)):
         if None in (size, begin, end):
             return 0, None
-        bounds = (None if each is _OPEN else each for each in (begin, end))
-        return 0, len(range(size)[slice(*bounds, stride)])
+        first, last = (None if each is _OPEN else each for each in (begin, end))
+        return 0, len(range(size)[first:last:stride])
     if stride < 0:
         raise at.refusal()
 

@@ -51,8 +51,8 @@ class Walk:
 
     def run(self, open_axes: Mapping[int, Axes], place: int) -> list[Axes | None]:
         graph, shortfalls = self.graph, argument(tf.int64, [None], "shortfalls")
-        for index, axes in open_axes.items():
-            self.note(Value(graph.args[index]), axes)
+        for index, given in open_axes.items():
+            self.note(Value(graph.args[index]), given)
         graph.args.insert(place, shortfalls)
         scope = Scope(self, graph, Value(shortfalls))
         scope.visit_all()
