@@ -143,7 +143,7 @@ class _DirectCalls:
     def _take_over(
         self, model: Any, kind: _Kind, arguments: Any, tensors: list[tf.Tensor], eager: Any
     ) -> Any:
-        """This call is still eager. It shows whether layers change, and what a trace has to give."""
+        """This call is still eager. It shows whether layers change, and what a trace must give."""
         start = time.perf_counter()
         self._contained(kind, functools.partial(self._look_at_layers, model))
         looking = time.perf_counter() - start

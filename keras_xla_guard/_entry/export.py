@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from keras_xla_guard._compat import keras_adapters
+from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._diagnose.obstacles import finding_at
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import functions, models
 from keras_xla_guard._entry.explain import keeping_python_seeds, options_for
 from keras_xla_guard._explain.dry_run import examine
 from keras_xla_guard._explain.steps import TracedStep
-from keras_xla_guard._export import endpoint, without_xla
+from keras_xla_guard._export import endpoint, lengths, without_xla
 from keras_xla_guard._export import folder as folders
 from keras_xla_guard._export.assembly import standalone_call
 from keras_xla_guard._export.module import Variant, build_module
@@ -28,11 +29,14 @@ from keras_xla_guard._report import text
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import FunctionReport
 from keras_xla_guard._report.report import Report, StrictModeError
+from keras_xla_guard._rewrite.templates import Declined
 from keras_xla_guard._runtime import reports
 from keras_xla_guard._runtime.event_log import EventLog
 from keras_xla_guard._runtime.step import Step
+from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
+from keras_xla_guard._trial.verify import Decision
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,7 +63,7 @@ def export(
         target: A Keras model, whose prediction is exported, or a function.
         folder: Where to write it. An earlier SavedModel there is replaced.
         *example_inputs: One batch for a model, or a function's arguments. Inputs of these shapes
-            run in XLA, and those of other shapes run the plain form.
+            run in XLA, and so do shorter ones wherever padding is exact. Others run the plain form.
         batch_sizes: Further batch sizes to verify and run in XLA.
         **options: As for `guard`. Those of a guarded target are the defaults. No plan is timed,
             so `mode="auto"` is `mode="xla"`. With `mode="off"` the file has no XLA in it.
@@ -84,12 +88,16 @@ def export(
             for each in (served.examples, *map(served.with_batch_size, sizes))
         }
         forms = [_form(step, served.trace(*each), parsed) for each in batches.values()]
+    shorter = [_shorter_form(step, plain, variant, parsed) for variant, _ in forms if variant]
     report = reports.merged([each for _, each in reversed(forms)])
+    if any(shorter):
+        finding = Finding("lengths-padded", detail="The example's lengths are the bucket.")
+        report = dataclasses.replace(report, findings=(*report.findings, finding))
     is_verified = all(each.verified for _, each in forms)
     result = Report((dataclasses.replace(report, verified=is_verified),))
     if parsed.mode == "strict" and not result.is_strict:
         raise StrictModeError(result)
-    variants = [variant for variant, _ in forms if variant]
+    variants = [variant for variant, _ in forms if variant] + list(filter(None, shorter))
     module, signatures = build_module(plain, len(signature), variants)
 
     def save(where: str) -> None:
@@ -168,3 +176,21 @@ def _form(
             raise ValueError(f"Nothing was exported. {finding.what_happened}")
     has_xla = bool(found.verdict.approvals)
     return Variant(traced, standalone_call(found)) if has_xla else None, found.report
+
+
+def _shorter_form(
+    step: Step, plain: TracedStep, exact: Variant, options: Options
+) -> Variant | None:
+    """For batches like that of `exact`, with shorter lengths. None if they cannot be padded."""
+    count = len(plain.inputs) - len(plain.concrete.captured_inputs)
+    traced = TracedStep(plain.concrete, exact.traced.inputs[:count] + plain.inputs[count:])
+    try:
+        whole = Trace(TracedFunction.of(plain.concrete), keeps_samplers=True)
+        trace = lengths.padded_up_to(whole, traced.inputs)
+    except Declined:
+        return None
+    found = examine(step, traced, None, options, for_export=True, trace=trace)
+    if isinstance(found, Finding) or found.verdict.decision is not Decision.APPROVED:
+        return None
+    call = lengths.Shorter(trace, traced.inputs, standalone_call(found))
+    return Variant(traced, call, call.fits)

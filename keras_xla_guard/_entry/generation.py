@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import hugging_face, tf_internals
 from keras_xla_guard._entry import functions
+from keras_xla_guard._entry.prompts import Prompts
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.report import StrictModeError
@@ -109,14 +110,17 @@ class GuardedGenerate:
 
     def _run_traced(self, request: _Request) -> Any:
         if request.key not in self._calls:
-            call = _TracedCall(self._method, copy.deepcopy(request.settings))
+            prompts = Prompts(self._method.__self__, request.options)  # type: ignore[attr-defined]
+            call = _TracedCall(self._method, copy.deepcopy(request.settings), prompts)
             self._calls.setdefault(request.key, call)
         # Each call has its own variable, so that threads do not share one. It is 64 bits wide
         # because TensorFlow keeps int32 variables off the GPU.
         length = tf.Variable(0, dtype=tf.int64, trainable=False)
+        call = self._calls[request.key]
+        tensors, start = call.prompts.padded(request.tensors)
         with _without_false_padding_warning(request):
-            result = self.function(self._calls[request.key], request.tensors, length)
-        return _cut_to_length(result, int(length.numpy()))
+            result = self.function(call, tensors, length)
+        return _cut_to_length(result, start, int(length.numpy()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,8 +143,10 @@ class _Request:
 class _TracedCall:
     """`generate` with one set of options. It leaves the length of the eager result in `length`."""
 
-    def __init__(self, method: Callable[..., Any], settings: dict[str, Any]) -> None:
-        self._method, self._settings = method, settings
+    def __init__(
+        self, method: Callable[..., Any], settings: dict[str, Any], prompts: Prompts
+    ) -> None:
+        self._method, self._settings, self.prompts = method, settings, prompts
 
     def __call__(self, tensors: dict[str, tf.Tensor], length: tf.Variable) -> Any:
         # Beam search may go on after its best sequence has ended, so the tokens do not tell
@@ -152,12 +158,12 @@ class _TracedCall:
         return self._method(**tensors, **self._settings, logits_processor=[note_length])
 
 
-def _cut_to_length(result: Any, length: int) -> Any:
+def _cut_to_length(result: Any, start: int, length: int) -> Any:
     if tf.is_tensor(result):
-        return result[:, :length]
+        return result[:, start:length]
     fields, unused = dict(result), result["sequences"].shape[1] - length
     for name in fields.keys() & {"sequences", "beam_indices"}:
-        fields[name] = fields[name][:, : fields[name].shape[1] - unused]
+        fields[name] = fields[name][:, start : fields[name].shape[1] - unused]
     return type(result)(**fields)
 
 

@@ -38,7 +38,7 @@ class TracedCall:
         `NeedsExactSizes` if some are open.
         """
         self._calls, self.shapes = calls, tuple(tuple(each.shape) for each in specs)
-        # For each result after the outputs: the place of its output and the attribute, or its layer.
+        # The results after the outputs: attributes of the output at a place, and layers' losses.
         self._attached: list[tuple[int, str]] = []
         self._with_losses: list[Any] = []
 
@@ -112,7 +112,7 @@ class TracedCall:
             (n for n in graph.walk() if n in found.exact and _may_be_regrouped(n)), None
         ):
             raise StaysEager(
-                f"The layer {node.origin.layer!r} feeds a threshold, and a trace may round it otherwise."
+                f"The layer {node.origin.layer!r} feeds a threshold, which a trace may move."
             )
 
     @property

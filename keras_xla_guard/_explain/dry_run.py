@@ -59,15 +59,21 @@ def without_a_plan(step: Step, finding: Finding) -> Report:
 
 
 def examine(
-    step: Step, traced: TracedStep, device: str | None, options: Options, for_export: bool = False
+    step: Step,
+    traced: TracedStep,
+    device: str | None,
+    options: Options,
+    for_export: bool = False,
+    trace: Trace | None = None,
 ) -> Examination | Finding:
-    """Plans and verifies the step, or says why it has no plan."""
+    """Plans and verifies the step, or says why it has no plan. `trace` may be its padded form."""
     reason = unsupported_situation(traced=traced.concrete.graph)
     if reason:
         return Finding("not-applicable", detail=reason)
     try:
         with tf_internals.unobserved():
-            return _examination(step, traced, device, options, for_export)
+            trace = trace or Trace(TracedFunction.of(traced.concrete), keeps_samplers=for_export)
+            return _examination(step, trace, traced, device, options, for_export)
     except TooLargeError as error:
         return Finding("too-large", detail=str(error))
     except Exception as error:
@@ -75,12 +81,16 @@ def examine(
 
 
 def _examination(
-    step: Step, traced: TracedStep, device: str | None, options: Options, for_export: bool
+    step: Step,
+    trace: Trace,
+    traced: TracedStep,
+    device: str | None,
+    options: Options,
+    for_export: bool,
 ) -> Examination:
     start = time.perf_counter()
-    trace = Trace(TracedFunction.of(traced.concrete), keeps_samplers=for_export)
     target, states_device = target_for(device, traced.inputs)
-    states = trace.stream_states(states_device)
+    arguments = trace.arguments(states_device, traced.inputs, for_a_first_trial=True)
     planning = trace.plan_for(target, options)
     depth = Depth.COMPARE if options.verify else Depth.COMPILE
     # No other inputs will come to give a region a second chance.
@@ -94,7 +104,7 @@ def _examination(
     )
     policy = dataclasses.replace(planning.policy, can_repeat_the_step=not for_export)
     executable = compile_step(planning.prepared, policy)
-    executable, verdict, examples = _verify(executable, states.after(traced.inputs), request)
+    executable, verdict, examples = _verify(executable, arguments, request)
     findings = [
         *verdict.findings,
         *reports.unmatched_outside(options, step, planning.matched_outside),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,8 @@ class Variant:
 
     traced: TracedStep
     call: FlatCall
+    # Tells the inputs that it takes, if those are more than the ones of the trace's shapes.
+    fits: Callable[[list[tf.Tensor]], tf.Tensor] | None = None
 
 
 def build_module(
@@ -37,7 +39,7 @@ def build_module(
             first, *others = remaining
             captured = first.traced.concrete.captured_inputs
             return tf.compat.v1.cond(
-                _has_shapes_of(first, flat),
+                first.fits([*flat, *captured]) if first.fits else _has_shapes_of(first, flat),
                 lambda: first.call([*flat, *captured]),
                 functools.partial(run, others),
                 strict=True,

@@ -55,11 +55,11 @@ class LayerState:
         self._used, known = set[str](), -1
         while known < len(self._used):
             known = len(self._used)
-            for self._layer in self.layers:
+            for layer in self.layers:
                 try:
-                    self._add_layer(self._layer)
+                    self._add_layer(layer)
                 except HasPythonState as reason:
-                    raise HasPythonState(f"The layer {self._layer.name!r} {reason}.") from None
+                    raise HasPythonState(f"The layer {layer.name!r} {reason}.") from None
         self._live = [vars_.values() for _, vars_, _ in self._attributes]
         self._live += [view for _, view in self._views]
         self._contents = [list(view) for _, view in self._views]
@@ -92,7 +92,7 @@ class LayerState:
         return is_new
 
     def _add_layer(self, layer: Any) -> None:
-        own = vars(layer)
+        own, self._layer = vars(layer), layer
         if self._is_new(layer):
             self._attributes.append((layer, own, _watched(own)))
         if not getattr(own.get("call"), "is_guards", "call" not in own):
@@ -122,18 +122,15 @@ class LayerState:
 
     def _watch(self, name: str, read: Callable[[], Any]) -> None:
         self._readers.append((self._layer, read))
-        value = read()
-        if isinstance(value, keras_adapters.layer_types()) and all(
-            value is not each for each in self.layers
-        ):
-            raise HasPythonState(f"uses `{name}`, which is no part of the model")
-        self._add(name, value, True)
+        self._add(name, read(), True)
 
     def _add(self, name: str, value: Any, is_used: bool) -> None:
         """`is_used` says that the user's code reads it, or that a layer may call it."""
-        if isinstance(value, _CONSTANTS) or isinstance(value, keras_adapters.layer_types()):
+        if isinstance(value, _CONSTANTS) or not self._is_new(value, is_used):
             return
-        if not self._is_new(value, is_used):
+        if isinstance(value, keras_adapters.layer_types()):
+            if is_used and all(value is not each for each in self.layers):
+                raise HasPythonState(f"uses `{name}`, which is no part of the model")
             return
         if isinstance(value, Mapping | list | set | tuple | frozenset):
             value = getattr(value, "__wrapped__", value)  # TensorFlow tracks a dict by a proxy.

@@ -12,7 +12,7 @@ import transformers
 from support import RETREATS, assert_close, ids, only_function
 
 from keras_xla_guard import StrictModeError, guard, report, unguard
-from keras_xla_guard._entry import generation
+from keras_xla_guard._entry import generation, prompts
 
 TOKENS = dict(vocab_size=12, pad_token_id=0, eos_token_id=1, bos_token_id=2)
 GPT = dict(n_embd=16, n_layer=1, n_head=2, n_positions=32, initializer_range=0.5)
@@ -337,7 +337,6 @@ def test_sampling_is_compiled_until_the_script_sets_a_seed():
     assert reasons(generate)
 
 
-@pytest.mark.xfail(reason="The finite check blames XLA for the -inf that top_k passes on.")
 def test_sampling_from_the_best_tokens_draws_no_warning():
     generate = guarded(shared(DECODER))
     for batch in batches(3):
@@ -384,3 +383,19 @@ def test_a_script_that_traces_generate_gets_the_traced_form():
     assert expected.shape[1] == 16
     assert_close(guard(stock)(PROMPT, **options), expected)
     assert_close(tf.function(lambda prompt: generate(prompt, **options))(PROMPT), expected)
+
+
+@pytest.mark.parametrize(
+    "name", [*sorted(prompts.PADDED_ON_THE_LEFT), TRANSLATOR, "TFT5ForConditionalGeneration"]
+)
+@pytest.mark.parametrize("has_a_mask", [True, False])
+def test_prompts_of_many_lengths_share_a_few_traces(name, has_a_mask):
+    model, random = shared(name), np.random.default_rng(2)
+    generate = guarded(model)
+    for length in (5, 3, 9, 14, 2, 11, 7):
+        tokens = random.integers(3, 12, (2, length), "int32")
+        tokens[1, 0] = 0
+        mask = {"attention_mask": tf.constant(np.int32(tokens > 0))} if has_a_mask else {}
+        assert_same(generate, model, tf.constant(tokens), **mask, max_new_tokens=4)
+    assert_compiled(generate)
+    assert generate.function.experimental_get_tracing_count() == 2

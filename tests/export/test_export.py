@@ -310,3 +310,20 @@ def test_mode_off_names_the_op_that_needs_xla(tmp_path):
         with pytest.raises(ValueError, match=words):
             export(calling(function), tmp_path / "out", normal(2, 4), mode="off")
     assert not os.listdir(tmp_path)
+
+
+def test_every_length_up_to_the_examples_is_served_in_xla(tmp_path, miscompile):
+    tokens = keras.Input((None,), dtype="int32")
+    x = layers.Conv1D(4, 3, 2, "same", activation="tanh")(layers.Embedding(9, 4)(tokens))
+    x = layers.MultiHeadAttention(2, 2)(x, x)
+    model = keras.Model(tokens, [x, layers.GlobalAveragePooling1D()(x)])
+    shapes = [(2, 12), (2, 7), (2, 2), (2, 13), (3, 7)]
+    batches = [np.random.default_rng(0).integers(9, size=each, dtype="int32") for each in shapes]
+    loaded = exported(model, tmp_path / "right", batches[0])
+    assert_close([loaded.serve(each) for each in batches], list(map(model, batches)), atol=1e-5)
+
+    miscompile("Tanh", lambda op, x: op.keep(x)[0] + 1)
+    export(model, tmp_path / "marked", batches[0], verify=False, verbose=0)
+    marked = tf.saved_model.load(str(tmp_path / "marked"))
+    in_xla = [not np.allclose(marked.serve(each)[1], model(each)[1], atol=1e-4) for each in batches]
+    assert in_xla == [True, True, True, False, False]
