@@ -239,7 +239,7 @@ def _is_a_tensor(value: Any) -> bool:
 
 def _described(value: Any, tensors: list[tf.Tensor]) -> Hashable:
     """All that selects a trace but the sizes. The tensors are appended to `tensors`."""
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind in (bool, int, float, str):
         return kind, value
     if kind in (tuple, list):

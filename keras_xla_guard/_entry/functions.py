@@ -206,7 +206,7 @@ def _watching(
             if not tf.executing_eagerly():
                 scope = _scope_inside_another_function(guard)
             elif not guard.options.is_off:
-                run = shortcuts.bind(args, kwargs, opener and opener.function_for)
+                run = shortcuts.bind(args, kwargs, opener.function_for if opener else None)
         except Exception as error:
             contain(error, guard.note)
         try:

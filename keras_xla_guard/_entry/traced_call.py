@@ -138,11 +138,10 @@ class TracedCall:
             )
         with tf_internals.unobserved():
             actual = self._trace.function.call(tensors + self._concrete.captured_inputs)
-        digests = (
-            [*map(Digest.of, each)] for each in ([leaves[i] for i in dense], actual[: len(dense)])
-        )
+        wanted = [Digest.of(leaves[place]) for place in dense]
         device = leaves[dense[0]].device if dense else ""
-        return not disagreements(*digests, Precision.lowest_in(self._trace.graph.walk(), device))
+        precision = Precision.lowest_in(self._trace.graph.walk(), device)
+        return not disagreements(wanted, [*map(Digest.of, actual[: len(dense)])], precision)
 
     def __call__(self, tensors: Tensors) -> Any:
         results, leaves = iter(self._function(*tensors)), list(self._leaves)

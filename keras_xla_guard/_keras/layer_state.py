@@ -60,7 +60,7 @@ class LayerState:
                     self._add_layer(layer)
                 except HasPythonState as reason:
                     raise HasPythonState(f"The layer {layer.name!r} {reason}.") from None
-        self._live = [vars_.values() for _, vars_, _ in self._attributes]
+        self._live: list[Iterable[Any]] = [vars_.values() for _, vars_, _ in self._attributes]
         self._live += [view for _, view in self._views]
         self._contents = [list(view) for _, view in self._views]
         self._values = [read() for _, read in self._readers]

@@ -18,8 +18,8 @@ from keras_xla_guard._compat.static_sizes import LIBRARIES
 
 _PURE_MODULES = (*LIBRARIES, "math", "functools", "itertools", "operator")
 _PURE_BUILTINS = frozenset(
-    """abs all any bool dict enumerate float int len list map max min range reversed slice sorted sum
-    super tuple zip AssertionError NotImplementedError TypeError ValueError""".split()
+    """abs all any bool dict enumerate float int len list map max min range reversed slice sorted
+    sum super tuple zip AssertionError NotImplementedError TypeError ValueError""".split()
 )
 # With these, code can tell a trace from an eager call, or reaches out of the model.
 _TELLING_NAMES = frozenset(
