@@ -128,3 +128,9 @@ def routed(monkeypatch):
     monkeypatch.setattr(guarded_function, "_take", counting)
     monkeypatch.setattr(verify._Verification, "_approve", approving)
     return found
+
+
+@pytest.fixture
+def without_buckets(monkeypatch):
+    """As for a step whose lengths cannot be padded."""
+    monkeypatch.setattr("keras_xla_guard._schedule.scheduler._is_time_to_pad", lambda state: False)

@@ -93,6 +93,7 @@ class OpenTraces:
             wanted = opened([shapes, *kind.exact, *filter(None, [kind.open_shapes])])
             # A second batch size is mostly that of a last batch, and so the last to come.
             is_due = len(kind.exact) > 1 or any(None in each[1:] for each in wanted)
+            is_due &= all(map(all, shapes))  # An empty batch has nothing to compare on.
             # A short batch is likely to come, and would cost one more trace.
             widest = tuple(
                 (None, *each[1:]) if None in each and each[0] != 1 else each for each in wanted
@@ -183,8 +184,7 @@ def _with_arrays(
 
 def _resized(tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     """Cut or repeated along each axis, so that no earlier batch has to be kept."""
-    with tf_internals.unobserved():
-        for axis, size in enumerate(shape):
-            if size != tensor.shape[axis]:
-                tensor = tf.gather(tensor, np.arange(size) % max(tensor.shape[axis], 1), axis=axis)
-        return tensor
+    array = tensor.numpy()
+    for axis, size in enumerate(shape):
+        array = np.take(array, np.arange(size), axis, mode="wrap")
+    return tf.constant(array, tensor.dtype)

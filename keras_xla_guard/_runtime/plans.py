@@ -141,7 +141,7 @@ class Plans:
         return functools.partial(Planned, first_guess, present, 0.0)
 
     def _pad(self, state: State) -> Callable[[], Bucketed]:
-        seen = {shape: each.steps for shape, each in state.by_shape.items()}
+        seen = state.steps_by_shape
         seen[state.step.shape] += 1
         compiled = [each for each in seen if state.champion(each).uses_xla]
         try:

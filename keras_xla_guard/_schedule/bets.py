@@ -179,7 +179,7 @@ def on_a_kept_shape(state: State, variant: Variant, frequency: float) -> Bet | N
 def on_buckets(state: State) -> Bet | None:
     """For the first bucket, which would take most of the steps of rare shapes."""
     steps, seconds = state.total.steps, state.seconds(PLAIN)
-    rare = sum(each.steps for each in state.by_shape.values() if each.steps <= steps / 4)
+    rare = sum(count for count in state.steps_by_shape.values() if count <= steps / 4)
     saving = (seconds - state.costs.xla_seconds(seconds, False)) * rare / max(steps, 1)
     return _if_it_pays(state, Task.PREPARE, MOST_XLA, state.costs.compiling_seconds, saving)
 

@@ -122,12 +122,13 @@ def _is_time_to_pad(state: State) -> bool:
     is_usual = state.usage(step.shape).steps > steps / 2
     if is_usual or not (state.may_pad and state.plain_can_run):
         return False
+    shapes = state.steps_by_shape
     if state.strategy is Strategy.MOST_XLA:
         # On a GPU, the one compilation that this saves is not worth a mask in every step.
         is_foreseen = step.outlook.has_a_short_batch and state.costs.is_on_a_cpu and not steps
-        rows: set[Shape] = {tuple(each[1:] for each in shape) for shape in state.by_shape}  # type: ignore[attr-defined]
-        return is_foreseen or len(rows) > 1 or len(state.by_shape) > 2
-    if len(state.by_shape) < _SHAPES_AT_FIRST_SIGHT:
+        rows: set[Shape] = {tuple(each[1:] for each in shape) for shape in shapes}  # type: ignore[attr-defined]
+        return is_foreseen or len(rows) > 1 or len(shapes) > 2
+    if len(shapes) < _SHAPES_AT_FIRST_SIGHT:
         return False
     if state.strategy is Strategy.COUNTED:
         return max(step.outlook.steps_sure, steps) >= STEPS_THAT_PAY
@@ -357,7 +358,7 @@ def _look_at_kept_inputs(state: State, event: InputsKept) -> Work | None:
 
 def _earns_a_trial(state: State, variant: Variant, kept: KeptShape) -> bool:
     usage = state.usage(kept.shape)
-    usage.steps += 1
+    usage.steps, usage.is_a_regions = usage.steps + 1, True
     watched = max(state.total.steps - state.steps_not_kept, usage.steps)
     frequency = usage.steps / watched if usage.steps > 1 else 0.0
     if state.strategy is Strategy.MOST_XLA:

@@ -35,6 +35,8 @@ class Usage:
 
     steps: int = 0
     timed: int = 0
+    # True for the shape of one region behind a gate, and not of a whole step.
+    is_a_regions: bool = False
     times: collections.deque[tuple[Variant, float]] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_RECENT_TIMES)
     )
@@ -103,6 +105,10 @@ class State:
                 self.by_shape.clear()
             self.by_shape[shape] = Usage()
         return self.by_shape[shape]
+
+    @property
+    def steps_by_shape(self) -> dict[Shape, int]:
+        return {shape: each.steps for shape, each in self.by_shape.items() if not each.is_a_regions}
 
     def coverage_of(self, variant: Variant) -> Coverage:
         return self.coverage.get(variant, _NOT_BUILT)

@@ -87,7 +87,7 @@ def test_a_step_that_cannot_change_plans_is_split_in_advance():
     assert fixed.in_xla and fixed.compilations == 1 and "varying-size" in ids(guarded)
 
 
-def test_a_step_whose_work_all_varies_stays_one_region():
+def test_a_step_whose_work_all_varies_stays_one_region(without_buckets):
     def function(x):
         return tf.reduce_sum(tf.tanh(tf.tanh(x @ KERNEL) @ KERNEL), 0, keepdims=True) @ KERNEL
 
@@ -96,7 +96,7 @@ def test_a_step_whose_work_all_varies_stays_one_region():
 
 
 @pytest.mark.core
-def test_max_shapes_bounds_shapes_constants_and_traces():
+def test_max_shapes_bounds_shapes_constants_and_traces(without_buckets):
     lengths = [normal(n) for n in range(1, 6)]
     by_shape = run_both(tf.exp, *lengths, signature=VECTORS, max_shapes=3)
     assert compilations(by_shape) == [3] and ids(by_shape) == {"recompiled", "shape-limit"}
@@ -106,14 +106,14 @@ def test_max_shapes_bounds_shapes_constants_and_traces():
     assert "shape-limit" in ids(run_both(tf.exp, *lengths, max_shapes=2))
 
 
-def test_past_the_first_few_only_shapes_that_recur_are_compiled():
+def test_past_the_first_few_only_shapes_that_recur_are_compiled(without_buckets):
     guarded = run_both(tf.exp, *[normal(n) for n in range(1, 9)], signature=VECTORS)
     for length in (20, 21, 22, 21):
         guarded(normal(length))
     assert compilations(guarded) == [9]
 
 
-def test_a_shape_from_before_a_split_counts_as_recurring():
+def test_a_shape_from_before_a_split_counts_as_recurring(without_buckets):
     def function(x):
         return tf.tanh(tf.reduce_sum(tf.sin(x), 0, keepdims=True) @ KERNEL) @ KERNEL
 

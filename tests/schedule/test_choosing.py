@@ -20,6 +20,7 @@ from keras_xla_guard import guard
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose import kernels
 from keras_xla_guard._partition import parts
+from keras_xla_guard._runtime import room
 from keras_xla_guard._schedule.variants import MOST_XLA as ALL
 from keras_xla_guard._schedule.variants import PLAIN, Family, Variant
 
@@ -29,6 +30,8 @@ NO_PRODUCTS = Variant(frozenset({Family.PRODUCTS}))
 
 @pytest.fixture(autouse=True)
 def _without_onednn(request, monkeypatch):
+    # Where oneDNN is only said to be off, its allocator's peak would pass for that of a pool.
+    monkeypatch.setattr(room, "peak_in_a_pool", lambda device: 0)
     if "clock" in request.fixturenames:
         monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
 

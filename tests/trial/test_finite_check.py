@@ -193,7 +193,7 @@ def test_equal_products_cancel_exactly(dtype):
 def test_an_optimizer_is_checked_at_its_gradients(name, compiled_nodes):
     model = keras.Sequential([keras.Input((80,)), keras.layers.Dense(90, use_bias=False)])
     model.compile(name, "mse", jit_compile=False)
-    guard(model, mode="xla", verbose=0).train_on_batch(normal(2, 80), normal(2, 90))
+    guard(model, mode="xla", verbose=0).train_on_batch(normal(32, 80), normal(32, 90))
     checked = [n.inputs[0] for n in compiled_nodes if n.rule == "check_finite" and n.op == "Mul"]
     edges = {
         tuple(value.shape): value.node.inputs[0].node.op for value in checked if value.shape.rank
