@@ -57,7 +57,8 @@ NOTICES = {
     ),
     "harmless": Cause(
         "TensorFlow and XLA log such lines in healthy runs too: a factory that is registered "
-        "twice, spilled registers, an unknown PTX feature, or notes from the timing of kernels.",
+        "twice, spilled registers, an unknown PTX feature, a layout pass that is skipped, a driver "
+        "that stands in for ptxas, or notes from the timing of kernels.",
         f"Nothing is needed. {_IF_IT_FAILED}",
         headline="No error was found, and the warnings that this command knows are harmless.",
     ),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tensorflow.python.eager.record import could_possibly_record as is_recorded
+from tensorflow.python.ops import gradients_util, resource_variable_ops
 
 from keras_xla_guard._compat import keras_adapters
 
@@ -23,7 +25,7 @@ UNWATCHED = frozenset(
     _initial_epoch _initial_step _jit_compile _loss_ids _loss_tracker _losses _metrics
     _obj_reference_counts_dict _outbound_nodes _outbound_nodes_value _run_eagerly
     _saved_model_inputs_spec _self_tracked_trackables _self_unconditional_checkpoint_dependencies
-    _self_unconditional_dependency_names _thread_local _tracker _training_state call compiled
+    _self_unconditional_dependency_names _thread_local _tracker _training_state compiled
     compiled_loss compiled_metrics evaluate fit history loss make_generate_function
     make_predict_function make_test_function make_train_function optimizer predict predict_function
     steps_per_execution stop_evaluating stop_predicting stop_training test_function train_function
@@ -84,6 +86,23 @@ class Calls:
             return None
         seeds = importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR
         return getattr(seeds, "generator", None)
+
+
+def global_settings(model: Any) -> list[Callable[[], Any]]:
+    """Ways to read what Keras's own layers take from outside the model."""
+    backend = keras_adapters.adapter_for(model).api.backend
+    state = importlib.import_module("keras.src.backend.common.global_state")
+    # `set_random_seed` replaces the generator behind draws that name no seed.
+    generator = functools.partial(state.get_global_attribute, "global_seed_generator")
+    return [backend.floatx, backend.epsilon, generator]
+
+
+def may_take_second_gradients(tensors: list[Any], variables: Any = ()) -> bool:
+    """Whether nested or persistent tapes watch those, once the `variables` have been read."""
+    for variable in variables:
+        resource_variable_ops.variable_accessed(variable)
+    kinds = gradients_util.PossibleTapeGradientTypes([*tensors, *(v.handle for v in variables)])
+    return kinds == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
 
 
 def layers_of(model: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import importlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat.function_hooks import name_of
@@ -57,6 +58,8 @@ class Shortcuts:
         )
         calls = importlib.import_module(f"{_PACKAGE}.polymorphic_function")
         self._count_call = calls._frequent_tracing_detector_manager.called_without_tracing
+        # Without a signature, `tf.function` takes an array as a tensor of the same type.
+        self._converts_arrays = function.input_signature is None
         # The kinds of call that have come before, and so have their trace.
         self.seen: set[Hashable] = set()
         self._known: dict[Hashable, Shortcut | None] = {}
@@ -104,6 +107,8 @@ class Shortcuts:
 
         `other_function` may name one that takes the call in place of this one.
         """
+        if self._converts_arrays and np.ndarray in map(type, args):
+            args = tuple(map(_converted, args))
         tensors: list[tf.Tensor] = []
         key = self._key(args, kwargs, tensors)
         shortcut = self._known.get(key)
@@ -156,6 +161,11 @@ def _keys_of_outputs(concrete: Any) -> list[str] | None:
         for key, value in outputs.items()
     )
     return sorted(outputs) if is_flat else None
+
+
+def _converted(value: Any) -> Any:
+    is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf"
+    return tf.constant(value) if is_numeric else value
 
 
 def _are_distinct(tensors: list[tf.Tensor]) -> bool:

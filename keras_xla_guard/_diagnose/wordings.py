@@ -217,6 +217,8 @@ NOTICES = {
         "All configs were filtered out",
         "Omitted potentially buggy algorithm",
         "XLA is disabling parallel compilation",
+        "layout failed",
+        "Relying on driver to perform ptx compilation",
     ),
 }
 # What any part of a log may tell about the job that failed.

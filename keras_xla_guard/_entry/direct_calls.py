@@ -24,6 +24,7 @@ from keras_xla_guard._entry.traced_call import StaysEager, TracedCall
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras.layer_state import LayerState
 from keras_xla_guard._keras.python_code import HasPythonState
+from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
 from keras_xla_guard._schedule.direct_calls import EagerCalls
@@ -33,8 +34,8 @@ from keras_xla_guard._schedule.state import Strategy
 _MOST_KINDS = 64
 _IMPORTED_AT = time.perf_counter()
 _UNDER_A_TAPE = (
-    "Under a tape, a trace of a model with several results would give zeros for the gradients "
-    "that are None."
+    "With several results, an added loss, or a nested or persistent tape, a trace would give zeros "
+    "for the gradients that are None."
 )
 
 
@@ -94,6 +95,7 @@ class _DirectCalls:
             key = (
                 (_described(context, inherited), _described((args, kwargs), tensors)),
                 keras_calls.is_recorded(),
+                tf_internals.global_seed() is None,
             )
         except _Irregular:
             return None
@@ -101,7 +103,7 @@ class _DirectCalls:
             self._kinds = {key: each for key, each in self._kinds.items() if each.traces}
         kind = self._kinds.get(key)
         kind = kind or self._kinds.setdefault(
-            key, _Kind(EagerCalls(len(keras_calls.layers_of(model))), key[1])
+            key, _Kind(EagerCalls.of_a_model(len(keras_calls.layers_of(model))), key[1])
         )
         if kind.stays_eager or inherited:
             return None
@@ -109,25 +111,18 @@ class _DirectCalls:
         eager = functools.partial(type(model).call, model, *args, **kwargs)
         for traced in kind.traces:
             if (traced.shapes == shapes or fits(shapes, traced.shapes)) and self._is_unchanged():
-                return functools.partial(_run, traced, tensors, eager)
+                is_nested = kind.is_recorded and traced.meets_second_gradients(tensors)
+                return None if is_nested else functools.partial(_run, traced, tensors, eager)
         kind.seen = opened([shapes, kind.seen or shapes])
         count = kind.eager
         if kind.by_shapes is not None and len(kind.by_shapes) < _MOST_KINDS:
-            count = kind.by_shapes.setdefault(shapes, EagerCalls(count.layers))
+            count = kind.by_shapes.setdefault(shapes, EagerCalls(count.cost, count.most_saved))
         elif kind.by_shapes is not None and (count := kind.by_shapes.get(shapes)) is None:  # type: ignore[assignment]
             return None
-        if not count.have_earned_a_trace(
-            LEDGER, self._strategy, time.perf_counter() - _IMPORTED_AT
-        ):
-            return functools.partial(_counted, eager, count)
+        if not has_earned_a_trace(count, self._guard.options):
+            return functools.partial(counted, eager, count)
         count.start_again()
         return functools.partial(self._take_over, model, kind, (args, kwargs), tensors, eager)
-
-    @property
-    def _strategy(self) -> Strategy:
-        if self._guard.options.mode != "auto":
-            return Strategy.MOST_XLA
-        return Strategy.COUNTED if tf_internals.is_deterministic() else Strategy.TIMED
 
     def _is_unchanged(self) -> bool:
         state = self._state
@@ -150,9 +145,12 @@ class _DirectCalls:
         with self._calls.keeping_the_context():
             outputs = eager()
         start = time.perf_counter()
+        results = [each for each in tf.nest.flatten(outputs) if isinstance(each, tf.Tensor)]
+        is_nested = keras_calls.may_take_second_gradients(results)
         if not kind.stays_eager:
             self._contained(
-                kind, functools.partial(self._trace, model, kind, arguments, tensors, outputs)
+                kind,
+                functools.partial(self._trace, model, kind, arguments, tensors, outputs, is_nested),
             )
         LEDGER.lost += looking + time.perf_counter() - start
         return outputs
@@ -182,9 +180,17 @@ class _DirectCalls:
         return self._state
 
     def _trace(
-        self, model: Any, kind: _Kind, arguments: Any, tensors: list[tf.Tensor], outputs: Any
+        self,
+        model: Any,
+        kind: _Kind,
+        arguments: Any,
+        tensors: list[tf.Tensor],
+        outputs: Any,
+        is_nested: bool,
     ) -> None:
         layers = self._refuse_changes().layers
+        if is_nested:
+            raise StaysEager(_UNDER_A_TAPE)
         shapes = (
             kind.seen if kind.by_shapes is None and kind.seen else [each.shape for each in tensors]
         )
@@ -212,7 +218,13 @@ def _is_ordinary() -> bool:
     return not (is_debugged or tf.distribute.has_strategy())
 
 
-def _counted(eager: Callable[[], Any], count: EagerCalls) -> Any:
+def has_earned_a_trace(count: EagerCalls, options: Options) -> bool:
+    strategy = Strategy.COUNTED if tf_internals.is_deterministic() else Strategy.TIMED
+    strategy = strategy if options.mode == "auto" else Strategy.MOST_XLA
+    return count.have_earned_a_trace(LEDGER, strategy, time.perf_counter() - _IMPORTED_AT)
+
+
+def counted(eager: Callable[[], Any], count: EagerCalls) -> Any:
     start = time.perf_counter()
     outputs = eager()
     count.record(time.perf_counter() - start, LEDGER)

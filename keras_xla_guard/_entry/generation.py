@@ -20,12 +20,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import hugging_face, tf_internals
-from keras_xla_guard._entry import functions
+from keras_xla_guard._compat import hugging_face, keras_calls, tf_internals
+from keras_xla_guard._entry import direct_calls, functions
 from keras_xla_guard._entry.prompts import Prompts
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.report import StrictModeError
+from keras_xla_guard._schedule.direct_calls import EagerCalls
 
 # Other models may take a token's position from the cache's length, which a trace has padded.
 TRACED_MODELS = frozenset(
@@ -79,6 +80,7 @@ class GuardedGenerate:
         self._calls: dict[Hashable, _TracedCall] = {}
         # Why a call has failed that works eagerly, so that it is not traced over and over.
         self._failures: dict[Hashable, str] = {}
+        self._eager = EagerCalls.of_generate(len(keras_calls.layers_of(method.__self__)))  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         guard: Any = functions.guard_of(self.function)
@@ -87,6 +89,11 @@ class GuardedGenerate:
         if not tf.executing_eagerly():
             # The script has asked for the traced form, and would get it without the guard too.
             return self.function(lambda: self._method(*args, **kwargs))
+        is_waiting = guard.options.mode == "auto" and not self._calls
+        if is_waiting and not direct_calls.has_earned_a_trace(self._eager, guard.options):
+            return direct_calls.counted(
+                functools.partial(self._method, *args, **kwargs), self._eager
+            )
         kind = None
         try:
             request = _read_request(self._method, args, kwargs)

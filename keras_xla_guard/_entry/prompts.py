@@ -24,7 +24,7 @@ Tensors = dict[str, tf.Tensor]
 
 
 class Prompts:
-    """Those of one set of options. The first one's length is the first bucket."""
+    """Those of one set of options."""
 
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
         self._options, self._is_encoded = options, model.config.is_encoder_decoder
@@ -34,7 +34,7 @@ class Prompts:
         self._can_pad = self._can_pad and not options["penalty_alpha"]
         self._longest = getattr(model.config, "max_position_embeddings", None) or tf.int32.max
         self._longest -= 0 if self._is_encoded else options["max_new_tokens"] or 0
-        self._buckets: Buckets | None = None
+        self._buckets = Buckets({}, (False,), lambda _, bucket: bucket[0] <= self._longest, False)
 
     def padded(self, tensors: Tensors) -> tuple[Tensors, int]:
         """Also returns how many columns the result will have ahead of the true ones."""
@@ -49,10 +49,6 @@ class Prompts:
             or not 0 < (length := prompt.shape[1]) <= self._longest
         ):
             return tensors, 0
-        if self._buckets is None:
-            self._buckets = Buckets(
-                {(length,): 1}, (False,), lambda _, bucket: bucket[0] <= self._longest, False
-            )
         (bucket,) = self._buckets.for_lengths((length,)) or (length,)
         margins = [[0, 0], [0, bucket - length] if self._is_encoded else [bucket - length, 0]]
         mask = tensors["attention_mask"] if "attention_mask" in tensors else self._mask_of(prompt)

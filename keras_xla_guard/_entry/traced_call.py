@@ -112,7 +112,8 @@ class TracedCall:
             (n for n in graph.walk() if n in found.exact and _may_be_regrouped(n)), None
         ):
             raise StaysEager(
-                f"The layer {node.origin.layer!r} feeds a threshold, which a trace may move."
+                f"The layer {node.origin.layer!r} rounds or compares a result that a "
+                "trace would compute in another order."
             )
 
     @property
@@ -125,6 +126,9 @@ class TracedCall:
         """A trace gives zeros for the weights behind a result that the loss does not use."""
         floats = [place for place in self._places if self._leaves[place].dtype.is_floating]
         return len(floats) + len(self._with_losses) <= 1
+
+    def meets_second_gradients(self, tensors: Tensors) -> bool:
+        return keras_calls.may_take_second_gradients(tensors, self._concrete.variables)
 
     def agrees_with(self, expected: Any, tensors: Tensors) -> bool:
         """With the eager call's outputs: in their types, and if it can be run again in value."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import itertools
@@ -50,6 +51,7 @@ class LayerState:
         # Live views of dicts and lists, and single values such as globals, each with its layer.
         self._views: list[tuple[Any, Iterable[Any]]] = []
         self._readers: list[tuple[Any, Callable[[], Any]]] = []
+        self._readers += [(model, each) for each in keras_calls.global_settings(model)]
         self._attributes: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
         # The attributes that the user's code reads. It may read them off any layer.
         self._used, known = set[str](), -1
@@ -97,12 +99,13 @@ class LayerState:
             self._attributes.append((layer, own, _watched(own)))
         if not getattr(own.get("call"), "is_guards", "call" not in own):
             raise HasPythonState("has had its `call` replaced")
-        if ignored := self._used.intersection(own, keras_calls.UNWATCHED) - {"call"}:
+        if ignored := self._used.intersection(own, keras_calls.UNWATCHED):
             raise HasPythonState(f"uses `{min(ignored)}`, which the guard cannot watch")
         self._add_methods(layer)
         for name, value in _watched(own).items():
             is_called = callable(value) and not name.endswith(_ONLY_FOR_WEIGHTS)
-            self._add(name, value, is_called or name in self._used)
+            if name != "call":
+                self._add(name, value, is_called or name in self._used)
 
     def _add_methods(self, layer: Any) -> None:
         """The user's own, as far as Keras or the user's other code calls them."""
@@ -129,8 +132,12 @@ class LayerState:
         if isinstance(value, _CONSTANTS) or not self._is_new(value, is_used):
             return
         if isinstance(value, keras_adapters.layer_types()):
-            if is_used and all(value is not each for each in self.layers):
-                raise HasPythonState(f"uses `{name}`, which is no part of the model")
+            # Such as the functional model inside a Sequential, or a global one.
+            known = set(map(id, self.layers))
+            if is_used and id(value) not in known:
+                self.layers += [
+                    each for each in keras_calls.layers_of(value) if id(each) not in known
+                ]
             return
         if isinstance(value, Mapping | list | set | tuple | frozenset):
             value = getattr(value, "__wrapped__", value)  # TensorFlow tracks a dict by a proxy.
@@ -147,8 +154,20 @@ class LayerState:
                 self._attributes.append((self._layer, vars(value), _watched(vars(value))))
         elif is_used and isinstance(value, types.FunctionType):
             self._used |= read_function(value, self._watch)
+        elif is_used and _only_holds_values(value):
+            self._add(name, vars(value), True)
         elif is_used:
             raise HasPythonState(f"uses `{name}`, which the guard cannot watch")
+
+
+def _only_holds_values(value: Any) -> bool:
+    """As a namespace or a dataclass of settings does. Its attributes are watched in turn."""
+    return isinstance(value, types.SimpleNamespace) or (
+        dataclasses.is_dataclass(value)
+        and not isinstance(value, type)
+        and hasattr(value, "__dict__")
+        and all(name.startswith("__") or name in vars(value) for name in dir(value))
+    )
 
 
 def _watched(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -82,5 +82,5 @@ def _usual(seen: Mapping[Lengths, int], axis: int) -> int:
     counts = collections.Counter[int]()
     for lengths, steps in seen.items():
         counts[lengths[axis]] += steps
-    ((size, steps),) = counts.most_common(1)
+    ((size, steps),) = counts.most_common(1) or [(0, 0)]
     return size if 2 * steps > counts.total() else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from keras_xla_guard._schedule.ledger import Ledger
 from keras_xla_guard._schedule.scheduler import STEPS_THAT_PAY
@@ -10,22 +11,35 @@ from keras_xla_guard._schedule.state import Strategy
 
 # For each layer: the Python of an eager call, which a trace saves, and tracing and setting it up.
 _EAGER_SECONDS_PER_LAYER, _TRACING_SECONDS_PER_LAYER = 3e-4, 0.012
+# What AutoGraph takes for the search of a Hugging Face model.
+_SECONDS_TO_CONVERT_A_SEARCH = 3.0
 
 
 @dataclasses.dataclass
 class EagerCalls:
     """Those of one kind, since the last trace."""
 
-    layers: int
+    # The seconds that a trace takes, and the most that it saves of one call.
+    cost: float
+    most_saved: float
     calls: int = 0
     # What a trace would have saved so far.
     forgone: float = 0.0
     # A trace that a change of the model has made useless makes the next one wait twice as long.
     patience: int = 1
 
+    @classmethod
+    def of_a_model(cls, layers: int) -> EagerCalls:
+        return cls(_TRACING_SECONDS_PER_LAYER * layers, _EAGER_SECONDS_PER_LAYER * layers)
+
+    @classmethod
+    def of_generate(cls, layers: int) -> EagerCalls:
+        """It calls the model for each token, and its trace holds the model twice."""
+        return cls(_SECONDS_TO_CONVERT_A_SEARCH + 2 * _TRACING_SECONDS_PER_LAYER * layers, math.inf)
+
     def record(self, seconds: float, ledger: Ledger) -> None:
         self.calls += 1
-        self.forgone += min(seconds, _EAGER_SECONDS_PER_LAYER * self.layers)
+        self.forgone += min(seconds, self.most_saved)
         ledger.unguarded += seconds
 
     def have_earned_a_trace(self, ledger: Ledger, strategy: Strategy, age: float) -> bool:
@@ -33,7 +47,7 @@ class EagerCalls:
         if strategy is not Strategy.TIMED:
             least = 1 if strategy is Strategy.MOST_XLA else STEPS_THAT_PAY
             return self.calls >= least * self.patience
-        cost = _TRACING_SECONDS_PER_LAYER * self.layers
+        cost = self.cost
         # Calls that have gone on for a while tend to go on as long again.
         return self.forgone >= cost * self.patience and ledger.can_afford(
             cost, max(age - ledger.unguarded, 0)

@@ -34,6 +34,9 @@ STEPS_THAT_PAY = 500
 # `mode="xla"` compiles this many shapes at first sight, and later ones when they recur.
 _SHAPES_AT_FIRST_SIGHT = 8
 _TIMES_BEFORE_A_BET = 2
+# A step that is held back is right all the same. So where trials take longer, it has to recur before
+# several are spent on finding its cause.
+_SECONDS_OF_A_QUICK_TRIAL = 0.5
 
 
 def advance(state: State, event: Event) -> Work | None:
@@ -330,7 +333,8 @@ def _hold_back(state: State, event: HeldBack) -> Work | None:
     if event.variant.is_merged and state.held_back.is_frequent:
         # Only single steps can be looked into, and mended by the ladder.
         state.coverage[event.variant] = Coverage(is_closed=True)
-    is_odd = event.is_not_finite or state.held_back.is_frequent
+    is_costly = state.strategy is Strategy.TIMED and state.plain_seconds > _SECONDS_OF_A_QUICK_TRIAL
+    is_odd = (event.is_not_finite and not is_costly) or state.held_back.is_frequent
     can_look = state.checks_results and state.work is None and not event.variant.is_merged
     if is_odd and can_look and state.investigations.grants():
         return Work(Task.INVESTIGATE, event.variant)

@@ -13,12 +13,13 @@ from keras_xla_guard._schedule.variants import PLAIN
 
 # Single steps that cost a job less than this are not worth a finding.
 _LEAST_LOSS_SECONDS = 0.1
+_CHECKS = (Task.SPOT_CHECK, Task.INVESTIGATE)
 
 
 def is_open(state: State) -> bool:
     """Whether XLA is being prepared or raced, so that there will soon be more to say."""
     work, race = state.work, state.race
-    is_preparing = work is not None and work.variant.uses_xla and work.task is not Task.SPOT_CHECK
+    is_preparing = work is not None and work.variant.uses_xla and work.task not in _CHECKS
     return is_preparing or (
         race is not None and (race.challenger.uses_xla or race.champion.uses_xla)
     )
@@ -33,7 +34,8 @@ def choice(state: State, reason_for_rule: str) -> Finding | None:
         return Finding("plan-chosen", detail=detail)
     spent = f"Start-up took {state.start_up_seconds:.1f} s"
     if is_open(state):
-        doing = f"Steps are running on {leader.name} while XLA is prepared"
+        other = "another plan" if leader.uses_xla else "XLA"
+        doing = f"Steps are running on {leader.name} while {other} is prepared"
         if state.race is not None:
             sides = f"{state.race.champion.name} and {state.race.challenger.name}"
             doing = f"Steps are taking turns between {sides}"
@@ -66,7 +68,7 @@ def _payback(state: State) -> str:
     if not leader.uses_xla or saving <= 0:
         return ""
     steps = max(1, round(float(f"{state.start_up_seconds / saving:.2g}")))
-    return f", which is won back by step {steps:,}"
+    return f", which {steps:,} steps on that plan win back"
 
 
 def _why_not_compiled(state: State) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +27,7 @@ _PRECISIONS = {
 # Larger results are folded to this length. The fold is linear and keeps norms.
 _SKETCH = 16384
 # From this size on, only the fold leaves the device. It is made in pieces of that many rows.
-_FOLDED_ON_THE_DEVICE, _ROWS_AT_ONCE = 1 << 18, 16
+_FOLDED_ON_THE_DEVICE, _ROWS_AT_ONCE = 1 << 18, 32
 _NOISE_FACTOR = 4
 _ALL_NOISE_FACTOR = 1000
 
@@ -69,9 +70,7 @@ class Digest:
             return cls(shape, as_array(tensor).flatten())
         before = before if before is not None and tuple(before.shape) == shape else None
         if tensor.dtype.is_floating and tensor.shape.num_elements() >= _FOLDED_ON_THE_DEVICE:
-            change, changed = _folded_on_its_device(tensor, before)
-            if np.isfinite(change).all() and np.isfinite(changed).all():
-                return cls(shape, change, 2 * _PRECISIONS[tensor.dtype][0] * _norm(changed))
+            return _of_a_large_tensor(tensor, before)
         with np.errstate(all="ignore"):
             numbers, floor = _wide(tensor), 0.0
             odd = numbers[~np.isfinite(numbers)].real
@@ -138,10 +137,45 @@ def _signs(rows: int) -> np.ndarray:
     return np.random.default_rng(0).choice([-1, 1], rows)
 
 
+def _of_a_large_tensor(tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None) -> Digest:
+    """Only if the sketch is not finite is there anything to look for."""
+    odd = _NotFinite()
+    change, changed = _folded_on_its_device(tensor, before, lambda start, *parts: parts)
+    if not (np.isfinite(change).all() and np.isfinite(changed).all()):
+        change, changed = _folded_on_its_device(tensor, before, odd.take_out)
+    floor = 2 * _PRECISIONS[tensor.dtype][0] * _norm(changed)
+    places = odd.places.digest() if odd.signs else b""
+    return Digest(tuple(tensor.shape), change, floor, frozenset(odd.signs), places)
+
+
+class _NotFinite:
+    """Notes the NaNs and infinities of a tensor, piece by piece."""
+
+    def __init__(self) -> None:
+        self.signs, self.places = set[int](), hashlib.sha256()
+
+    def take_out(self, start: int, new: tf.Tensor, old: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        if np.isfinite(tf.reduce_sum((new - old) * 0)):
+            return new, old
+        numbers, before = new.numpy(), old.numpy()
+        self.signs.update(
+            np.nan_to_num(np.sign(numbers[~np.isfinite(numbers)])).astype(int).tolist()
+        )
+        with np.errstate(all="ignore"):
+            is_odd = ~np.isfinite(numbers - before)
+        # An infinity that stays is no change.
+        if (is_new := is_odd & (numbers != before)).any():
+            self.places.update(str(start).encode() + np.packbits(is_new).tobytes())
+        return tf.constant(np.where(is_odd, 0, numbers)), tf.constant(np.where(is_odd, 0, before))
+
+
 def _folded_on_its_device(
-    tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None
+    tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None, clean: Callable[..., Any]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sketches of the change, and of the elements that have changed."""
+    """The sketches of the change, and of the elements that have changed.
+
+    `clean` takes the start of a piece and its new and old numbers, and returns those to use.
+    """
     dtype = tf.float64 if tensor.dtype == tf.float64 else tf.float32
     rows = tensor.shape.num_elements() // _SKETCH
     with tf.device(tensor.device):
@@ -150,12 +184,19 @@ def _folded_on_its_device(
         old = tf.reshape(old, [-1]) if tf.is_tensor(old) else old
         signs = tf.identity(tf.constant(_signs(rows)[:, None], dtype))
 
+        def piece(whole: Any, start: int, size: int) -> tf.Tensor:
+            if whole is None:
+                return tf.zeros([], dtype)
+            is_here = tf.is_tensor(whole)
+            return tf.cast(
+                tf.slice(whole, [start], [size]) if is_here else whole[start : start + size], dtype
+            )
+
         def parts(start: int, size: int) -> list[tf.Tensor]:
-            numbers = tf.cast(tf.slice(new, [start], [size]), dtype)
+            numbers, was = clean(start, piece(new, start, size), piece(old, start, size))
             if old is None:
                 return [numbers]
-            was = tf.slice(old, [start], [size]) if tf.is_tensor(old) else old[start : start + size]
-            change = numbers - tf.cast(was, dtype)
+            change = numbers - was
             return [change, numbers * tf.cast(tf.raw_ops.NotEqual(x=change, y=0), dtype)]
 
         totals = [tf.zeros([_SKETCH], dtype)] * 2

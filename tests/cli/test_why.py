@@ -414,6 +414,8 @@ def test_evidence_clears_xla_despite_its_start_up_lines(why, error):
     ("log", "words"),
     [
         (START_UP.partition("Traceback")[0], "harmless"),
+        ("E meta_optimizer.cc] layout failed: INVALID_ARGUMENT: Size of values 0", "harmless"),
+        ("W Failed to launch ptxas\nRelying on driver to perform ptx compilation.", "harmless"),
         ("W Skipping registering GPU devices...", "uses no GPU"),
         ("E Results do not match the reference.", "doubts one of its kernels"),
         ("E Very slow compile?", "slow to compile"),

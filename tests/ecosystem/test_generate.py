@@ -13,6 +13,7 @@ from support import RETREATS, assert_close, ids, only_function
 
 from keras_xla_guard import StrictModeError, guard, report, unguard
 from keras_xla_guard._entry import generation, prompts
+from keras_xla_guard._schedule.ledger import LEDGER
 
 TOKENS = dict(vocab_size=12, pad_token_id=0, eos_token_id=1, bos_token_id=2)
 GPT = dict(n_embd=16, n_layer=1, n_head=2, n_positions=32, initializer_range=0.5)
@@ -398,4 +399,14 @@ def test_prompts_of_many_lengths_share_a_few_traces(name, has_a_mask):
         mask = {"attention_mask": tf.constant(np.int32(tokens > 0))} if has_a_mask else {}
         assert_same(generate, model, tf.constant(tokens), **mask, max_new_tokens=4)
     assert_compiled(generate)
-    assert generate.function.experimental_get_tracing_count() == 2
+    assert generate.function.experimental_get_tracing_count() == 1
+
+
+def test_the_default_mode_stays_eager_until_calls_have_paid_for_a_trace():
+    model = shared(DECODER)
+    generate = guarded(model, mode="auto")
+    assert_same(generate, model, PROMPT, max_new_tokens=2)
+    assert generate.function.experimental_get_tracing_count() == 0
+    generate._eager.record(1000.0, LEDGER)
+    assert_same(generate, model, PROMPT, max_new_tokens=2)
+    assert generate.function.experimental_get_tracing_count() == 1

@@ -1,5 +1,7 @@
 """`model(x)` on a guarded model gives all that the eager call gives."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -153,6 +155,42 @@ def test_a_subclass_is_taken_over_and_its_attributes_and_globals_are_watched(mon
     assert_taken_over(model)
     assert type(model) is Policy and type(model(X)["count"]) is int
     assert "call" not in vars(unguard(model))
+
+
+def test_a_new_seed_restarts_the_noise():
+    def use(model):
+        results = [repeated(model)]
+        for _ in range(2):
+            keras.utils.set_random_seed(1)
+            results.append(repeated(model))
+        return results
+
+    both(lambda: stack(layers.Lambda(lambda x: x + keras.random.normal([8]), (8,))), use)
+
+
+def test_a_call_that_is_replaced_later_takes_effect_at_once():
+    def use(model):
+        before, layer = repeated(model), model.layers[0]
+        layer.call = lambda x, call=layer.call: call(x) * 0
+        return before, repeated(model)
+
+    assert "replaced" in why_eager(both(stack, use))
+
+
+def test_second_gradients_that_are_none_stay_so():
+    def use(model):
+        x, results = tf.constant(X), []
+        for is_nested in [False] * 4 + [True] * 4:
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() if is_nested else contextlib.nullcontext(outer) as inner:
+                    inner.watch(x)
+                    loss = model(x)
+                loss = inner.gradient(loss, x) ** 2 if is_nested else loss
+            results.append([each is None for each in outer.gradient(loss, model.weights)])
+        assert results[-1][-1] and not results[0][-1]
+        return results
+
+    both(stack, use)
 
 
 class Counter(layers.Layer):

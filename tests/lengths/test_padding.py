@@ -71,6 +71,7 @@ OPS = {
     "margins": lambda x: tf.pad(x, [[0, 0], [2, 1], [0, 0]], constant_values=0.5),
     "positions": lambda x: x + TABLE[: length(x)] + tf.gather(TABLE, tf.range(length(x))),
     "convolution": lambda x: tf.nn.conv1d(tf.nn.conv1d(x, KERNEL, 1, "SAME"), KERNEL, 1, "VALID"),
+    "dilated convolution": lambda x: tf.nn.convolution(x, KERNEL, padding="SAME", dilations=2),
     "strided convolution": lambda x: tf.nn.conv1d(x, KERNEL, 2, "SAME"),
     "max pooling": lambda x: tf.nn.max_pool1d(tf.nn.max_pool1d(x, 3, 2, "SAME"), 2, 2, "VALID"),
     "average pooling": lambda x: tf.nn.avg_pool1d(x, 2, 2, "VALID"),

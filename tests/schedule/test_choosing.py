@@ -67,7 +67,7 @@ def test_the_fastest_plan_wins_and_no_step_is_lost(times, winner, clock, caplog)
     assert [timing.seconds_per_step for timing in timings] == pytest.approx(times)
     assert bool(only_function(step).regions) == (winner != "the plain graph")
     assert caplog.text.count(f"Chose {winner}:") == 1 and len(clock[1]) < 60
-    assert ("won back by step" in caplog.text) == (winner != "the plain graph")
+    assert ("on that plan win back" in caplog.text) == (winner != "the plain graph")
 
 
 def test_a_plan_that_is_far_ahead_ends_the_search(clock):

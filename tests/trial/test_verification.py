@@ -144,3 +144,14 @@ def test_a_large_tensor_is_folded_on_its_device_to_the_same_digest(dtype, old, m
     monkeypatch.setattr(comparison, "_FOLDED_ON_THE_DEVICE", 1 << 40)
     whole = comparison.Digest.of(after, old(before))
     assert_close([folded.numbers, folded.floor], [whole.numbers, whole.floor], atol=1e-5)
+
+
+def test_a_large_tensors_nans_are_compared_by_place_and_hide_nothing():
+    def digest(place, shift=0.0):
+        after = normal(300, 1001) + np.float32(shift)
+        after[place] = np.nan
+        return comparison.Digest.of(tf.constant(after), normal(300, 1001, seed=1))
+
+    assert digest(7).not_finite == {0} and digest(7).distance(digest(7)) == 0
+    assert digest(7).distance(digest(299)) == np.inf
+    assert 1 < digest(7).distance(digest(7, shift=0.1)) < np.inf

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from keras_xla_guard._graph.ir import Value
-from keras_xla_guard._rewrite.lengths.sizes import Dimension, Size, padded_axes
+from keras_xla_guard._rewrite.lengths.sizes import Dimension, Size
 from keras_xla_guard._rewrite.lengths.walk import At, handles
 
 
@@ -138,8 +141,9 @@ def dilation(at: At) -> None:
     """TensorFlow dilates a convolution by moving every n-th position into the batch."""
     axes, blocks, margins = at.axes(0), at.constant(1), at.shape(2)
     apply, is_into_batch = at.sizes.apply, at.node.op == "SpaceToBatchND"
-    at.unpadded(axes[0], *(before for before, _ in margins))
-    if is_into_batch and padded_axes(tuple(axes)):
+    at.unpadded(*(before for before, _ in margins))
+    batch, count = axes[0], math.prod(blocks)
+    if is_into_batch:
         at.fill(0)
     for axis, (block, (before, after)) in enumerate(zip(blocks, margins, strict=True), 1):
         margin = apply("AddV2", before, after)
@@ -149,3 +153,19 @@ def dilation(at: At) -> None:
             axes[axis] = apply("Sub", apply("Mul", axes[axis], block), margin)
         axes[0] = apply("Mul" if is_into_batch else "FloorDiv", axes[0], block)
     at.set_axes(axes)
+    if isinstance(batch, Size):
+        # Each block of positions has a whole batch, with its padding.
+        rows = at.output if is_into_batch else at.node.inputs[0]
+        values = [rows, at.scope.shortfall(batch if is_into_batch else axes[0])]
+        moved = at.like(rows, _regrouped, values, count, is_into_batch)
+        if is_into_batch:
+            at.replace_output(moved)
+        else:
+            at.node.inputs[0] = moved
+
+
+def _regrouped(blocks: int, closes_gaps: bool, rows: tf.Tensor, shortfall: tf.Tensor) -> tf.Tensor:
+    places = tf.range(tf.shape(rows)[0])
+    bound = tf.size(places) // blocks
+    new, old = (bound - shortfall, bound) if closes_gaps else (bound, bound - shortfall)
+    return tf.gather(rows, tf.minimum(places // new * old + places % new, tf.size(places) - 1))
