@@ -34,7 +34,7 @@ STEPS_THAT_PAY = 500
 # `mode="xla"` compiles this many shapes at first sight, and later ones when they recur.
 _SHAPES_AT_FIRST_SIGHT = 8
 _TIMES_BEFORE_A_BET = 2
-# A step that is held back is right all the same. So where trials take longer, it has to recur before
+# A step that is held back is right all the same. So where trials take longer, it must recur before
 # several are spent on finding its cause.
 _SECONDS_OF_A_QUICK_TRIAL = 0.5
 
