@@ -38,7 +38,8 @@ def test_training_goes_on_as_if_nothing_had_been_explained(caplog):
         model.train_on_batch(X, Y)
         outcomes.append([state_of(model), tf.random.normal([]), random.random()])
     assert_close(*outcomes, rtol=0, atol=0)
-    assert not caplog.text
+    # TensorFlow's warning about retracing counts the models of earlier tests too.
+    assert not [record for record in caplog.records if record.name != "tensorflow"]
     with pytest.raises(ValueError, match="not guarded"):
         report(model)
 

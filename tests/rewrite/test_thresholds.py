@@ -115,7 +115,7 @@ def test_a_variable_that_a_later_step_compares_is_exact():
     [
         lambda: [layers.Discretization([float(n) for n in range(256)]), layers.Embedding(257, 2)],
         lambda: [
-            layers.Normalization(mean=0.3, variance=9.0),
+            layers.Normalization(mean=[0.3] * 4, variance=[9.0] * 4),
             layers.Discretization([(n - 0.3) / 3 for n in range(256)]),
             layers.Embedding(257, 2),
         ],
