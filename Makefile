@@ -32,11 +32,11 @@ test-core: $(VENV)/ready
 test-all:
 	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
 
-# In an environment of its own, whose Keras it replaces.
+# In an environment of its own, whose Keras it replaces. Keras 3.4 needs NumPy 1.
 test-every-keras:
 	$(MAKE) .venv-every-keras/ready VERSIONS=middle VENV=.venv-every-keras
 	for minor in $(KERAS_MINORS); do \
-		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" && \
+		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" "numpy<2" && \
 		$(MAKE) test-core VERSIONS=middle VENV=.venv-every-keras || exit 1; \
 	done
 

@@ -31,6 +31,14 @@ def free_bytes() -> int:
     return min(limits)
 
 
+def share_of_mappings_in_use() -> float:
+    """Linux limits the number of a process's memory mappings. Elsewhere this is 0."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+        return sum(1 for _ in mappings) / limit
+    return 0.0
+
+
 def _kibibytes(path: str, name: str, default: int) -> int:
     with contextlib.suppress(OSError), open(path, encoding="utf-8") as lines:
         return next((int(line.split()[1]) for line in lines if line.startswith(name)), default)

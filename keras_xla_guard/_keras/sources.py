@@ -218,7 +218,9 @@ class _DatasetBatches(Batches):
         # An error, or the end of the data, is raised only when its turn has come.
         self._ahead: collections.deque[Tensors | Exception] = collections.deque()
         self._first, self._clock = 0, source.job().clock
+        start = time.perf_counter()
         self._fetch = pipelines.batch_reader(dataset)
+        self._clock.input += time.perf_counter() - start
 
     def __next__(self) -> Any:
         try:

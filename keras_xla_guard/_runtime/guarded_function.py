@@ -30,7 +30,7 @@ from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.priorities import Priorities
 from keras_xla_guard._runtime.routes import HeldBack, LeftInputs, Route, StepCall
 from keras_xla_guard._runtime.session import Session
-from keras_xla_guard._runtime.step import Call, Step, Unguarded, Upcoming
+from keras_xla_guard._runtime.step import Call, Step, Upcoming
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import TooLargeError, Trace, current_target
 from keras_xla_guard._schedule.events import BatchRefused, JobEnded, Outlook, Priority
@@ -207,7 +207,7 @@ class GuardedFunction:
     def advance_counters(self, concrete: Any) -> None:
         """Makes those updates of a step that need no batch, such as to its count and its seeds."""
         traced = self._traced.get(function_hooks.name_of(concrete))
-        if traced is not None and self.step.unguarded is not Unguarded.XLA:
+        if traced is not None:
             traced.trace.advance_counters(concrete.captured_inputs)
 
     def end_job(self) -> None:

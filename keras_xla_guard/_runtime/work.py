@@ -42,6 +42,9 @@ def build(
         policy = families.policy_for(variant, prepared, policy)
     if variant is not None and not needs_xla and room.may_exhaust_the_host(prepared):
         policy = policy.giving_up(prepared.graph.walk(), "XLA might need more memory than is free.")
+    if not needs_xla and not room.has_room_for_code(prepared):
+        detail = "This process is near the system's limit on memory mappings, vm.max_map_count."
+        policy = policy.giving_up(prepared.graph.walk(), detail)
     if needs_xla:
         # However small a region is, plain may have no kernel for it.
         policy = dataclasses.replace(policy, least_work=1, least_work_in_a_loop=1)

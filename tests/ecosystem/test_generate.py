@@ -106,6 +106,13 @@ def guarded(model, **options):
     return guard(model.generate, **{"mode": "xla", "verbose": 0, **options})
 
 
+def traced(model):
+    """The default mode, after enough eager calls. It traces, and spares the test a compilation."""
+    generate = guarded(model, mode="auto")
+    generate._eager.record(1000.0, LEDGER)
+    return generate
+
+
 def label(value):
     return "-".join(value) if isinstance(value, dict) else None
 
@@ -230,7 +237,7 @@ def test_a_model_with_code_of_the_users_makes_the_eager_call():
 @pytest.mark.parametrize("name", [DECODER, TRANSLATOR])
 def test_every_form_of_input(name, options):
     model, options = shared(name), {**options, "max_new_tokens": 3}
-    generate, wide = guarded(model, mode="auto"), PROMPT.numpy().astype("int64")
+    generate, wide = traced(model), PROMPT.numpy().astype("int64")
     for prompt in (PROMPT, PROMPT.numpy(), wide, tf.constant(wide), wide.tolist()):
         assert_same(generate, model, prompt, **options)
         assert_same(generate, model, input_ids=prompt, attention_mask=wide > 0, **options)
@@ -281,7 +288,7 @@ def test_a_bad_token_raises_after_good_calls_and_spoils_no_later_one():
 
 def test_options_that_change_between_calls():
     model = build()
-    generate = guarded(model, mode="auto")
+    generate = traced(model)
     config = transformers.GenerationConfig(max_new_tokens=3, suppress_tokens=[1])
     for _ in range(2):
         result = assert_same(generate, model, PROMPT, config)
@@ -299,7 +306,7 @@ def test_options_that_change_between_calls():
 
 def test_weights_that_change_between_calls():
     model = build()
-    generate = guarded(model, mode="auto")
+    generate = traced(model)
     assert_same(generate, model, PROMPT, max_new_tokens=5)
     embeddings = model.get_input_embeddings()
     embeddings.embeddings.assign(embeddings.embeddings[::-1])
@@ -348,7 +355,7 @@ def test_sampling_from_the_best_tokens_draws_no_warning():
 def test_only_right_padding_is_warned_of(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     for prompt, is_warned in ((PROMPT, False), (PROMPT[:, ::-1], True)):
-        guarded(shared(DECODER), mode="auto")(prompt, max_new_tokens=2)
+        traced(shared(DECODER))(prompt, max_new_tokens=2)
         assert ("right-padding" in caplog.text) == is_warned
 
 

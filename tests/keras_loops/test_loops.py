@@ -18,7 +18,7 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 from support import ids, normal, small_model, train_both
 
-from keras_xla_guard import guard, report, unguard
+from keras_xla_guard import XlaGuard, guard, report, unguard
 from keras_xla_guard._keras import clock
 from keras_xla_guard._schedule import bets
 
@@ -54,6 +54,18 @@ def test_results_and_warnings_are_those_of_plain(data, options, mode):
         return results, sum("ran out of data" in str(each.message) for each in caught)
 
     train_both(small_model, train, mode=mode)
+
+
+def test_a_script_that_asks_for_xla_counts_its_steps_as_plain_does():
+    """Up to Keras 3.15, plain also counts the step that finds the data at its end."""
+    counts = []
+    for asks_for_xla in (False, True):
+        model = small_model()
+        model.compile("adam", "mse", jit_compile=asks_for_xla)
+        callbacks = [XlaGuard(verbose=0)] if asks_for_xla else []
+        model.fit(of_unknown_length(), epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        counts.append(int(model.optimizer.iterations.numpy()))
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("nest", [lambda a, b: {"z": a, "a": b}, lambda a, b: (a, b), Pair])

@@ -1,4 +1,7 @@
-"""Random steps on three changing axes, with NaN in the padding. PROGRAMS=1000 runs more of them."""
+"""Random steps on three changing axes, with NaN in the padding.
+
+PROGRAMS=1000 runs more of them. Give it `-n 6`: one process has room for the code of about 300.
+"""
 
 import os
 import random
@@ -110,4 +113,6 @@ def test_padded_steps_agree_with_plain(seed):
     step, actual = train(program, guarded, shapes, seed)
     assert_close(actual, train(program, tf.function, shapes, seed)[1], rtol=1e-3, atol=1e-4)
     assert not ids(step) & {*RETREATS, "not-finite-caught", "not-finite"}, (program, report(step))
-    assert "lengths-padded" in ids(step), (program, [f.detail for f in report(step).findings])
+    # Behind a stride, a second one can need another margin than any bucket has.
+    may_decline = program.count("strided") > 1 and "not-padded" in ids(step)
+    assert may_decline or "lengths-padded" in ids(step), (program, report(step))

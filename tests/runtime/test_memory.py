@@ -1,12 +1,14 @@
 """What fits a device unguarded fits it guarded. The CPU gets the allocator that a GPU has."""
 
+import mmap
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, ids, normal, only_function, run_python, small_model, train_both
 
 from keras_xla_guard import _host as host
-from keras_xla_guard import guard
+from keras_xla_guard import guard, report
 from keras_xla_guard._graph.ir import data_ancestors
 from keras_xla_guard._runtime import room, work
 from keras_xla_guard._schedule import spot_checks
@@ -90,6 +92,23 @@ def test_the_default_mode_compiles_nothing_that_may_not_fit(monkeypatch, clock, 
     model = train_both(small_model, lambda m: m.fit(X, Y, 4, verbose=0), mode="auto")
     assert clock[1] and not any(variant.uses_xla for variant in clock[1])
     assert not only_function(model).regions
+
+
+@pytest.mark.skipif(not host.share_of_mappings_in_use() > 1e-3, reason="No limit is within reach")
+def test_a_process_that_is_short_of_memory_mappings_compiles_no_more():
+    def train(model):
+        return model.fit(X, Y, 32, verbose=0)
+
+    earlier = train_both(small_model, train)
+    mappings = []
+    while host.share_of_mappings_in_use() < 0.85:
+        mappings += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(1000)]
+    try:
+        later = train_both(small_model, train)
+    finally:
+        mappings.clear()
+    assert only_function(earlier).regions and not only_function(later).regions
+    assert "vm.max_map_count" in str(report(later))
 
 
 def test_a_users_control_dependency_holds_inside_xla(compiled_nodes):
