@@ -13,6 +13,8 @@ PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
+# Keras 3.4 needs NumPy 1.
+PINS_every-keras = $(PINS_middle) "numpy<2"
 # keras-hub 0.32 cannot be imported with Keras 3.16.
 PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
 # XLA's GPU compiler, which the benchmark reaches by private names.
@@ -32,12 +34,12 @@ test-core: $(VENV)/ready
 test-all:
 	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
 
-# In an environment of its own, whose Keras it replaces. Keras 3.4 needs NumPy 1.
+# In an environment of its own, whose Keras it replaces.
 test-every-keras:
-	$(MAKE) .venv-every-keras/ready VERSIONS=middle VENV=.venv-every-keras
+	$(MAKE) .venv-every-keras/ready VERSIONS=every-keras
 	for minor in $(KERAS_MINORS); do \
-		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" "numpy<2" && \
-		$(MAKE) test-core VERSIONS=middle VENV=.venv-every-keras || exit 1; \
+		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" && \
+		$(MAKE) test-core VERSIONS=every-keras || exit 1; \
 	done
 
 # It downloads pretrained models from Hugging Face.
