@@ -13,7 +13,7 @@ PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
-# Keras 3.4 needs NumPy 1.
+# To save a model, Keras 3.4 needs NumPy 1, and 3.16 needs NumPy 2.
 PINS_every-keras = $(PINS_middle) "numpy<2"
 # keras-hub 0.32 cannot be imported with Keras 3.16.
 PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
@@ -38,7 +38,7 @@ test-all:
 test-every-keras:
 	$(MAKE) .venv-every-keras/ready VERSIONS=every-keras
 	for minor in $(KERAS_MINORS); do \
-		.venv-every-keras/bin/pip install -q "keras==3.$$minor.*" && \
+		.venv-every-keras/bin/pip install -q $(firstword $(PINS_middle)) "keras==3.$$minor.*" "numpy==$$((1 + minor / 16)).*" && \
 		$(MAKE) test-core VERSIONS=every-keras || exit 1; \
 	done
 
