@@ -34,7 +34,7 @@ test-core: $(VENV)/ready
 test-all:
 	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
 
-# In an environment of its own, whose Keras it replaces.
+# In an environment of its own, whose Keras it replaces, and whose NumPy from 3.16 on.
 test-every-keras:
 	$(MAKE) .venv-every-keras/ready VERSIONS=every-keras
 	for minor in $(KERAS_MINORS); do \

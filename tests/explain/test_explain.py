@@ -39,7 +39,7 @@ def test_training_goes_on_as_if_nothing_had_been_explained(caplog):
         outcomes.append([state_of(model), tf.random.normal([]), random.random()])
     assert_close(*outcomes, rtol=0, atol=0)
     # TensorFlow's warning about retracing counts the models of earlier tests too.
-    assert not [record for record in caplog.records if record.name != "tensorflow"]
+    assert not [record for record in caplog.records if "retracing" not in record.getMessage()]
     with pytest.raises(ValueError, match="not guarded"):
         report(model)
 

@@ -94,7 +94,8 @@ def test_the_default_mode_compiles_nothing_that_may_not_fit(monkeypatch, clock, 
     assert not only_function(model).regions
 
 
-@pytest.mark.skipif(not host.share_of_mappings_in_use() > 1e-3, reason="No limit is within reach")
+# Some systems allow a million mappings, which are too many for a test to fill.
+@pytest.mark.skipif(host.share_of_mappings_in_use() < 0.01, reason="No limit is within reach")
 def test_a_process_that_is_short_of_memory_mappings_compiles_no_more():
     def train(model):
         return model.fit(X, Y, 32, verbose=0)
