@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -18,10 +19,10 @@ from keras_xla_guard._entry import functions, models
 from keras_xla_guard._entry.explain import keeping_python_seeds, options_for
 from keras_xla_guard._explain.dry_run import examine
 from keras_xla_guard._explain.steps import TracedStep
-from keras_xla_guard._export import endpoint, lengths, without_xla
+from keras_xla_guard._export import endpoint, lengths, specs, without_xla
 from keras_xla_guard._export import folder as folders
 from keras_xla_guard._export.assembly import standalone_call
-from keras_xla_guard._export.module import Variant, build_module
+from keras_xla_guard._export.module import Variant, build_module, has_shapes
 from keras_xla_guard._graph.ir import Node
 from keras_xla_guard._graph.op_types import PYTHON_CALLS
 from keras_xla_guard._options import FunctionOptions, Options, listing_options
@@ -57,16 +58,23 @@ def export(
     export(model, "served/1", x[:32], batch_sizes=[1, 8])
     loaded = tf.saved_model.load("served/1")
     loaded.serve(x[:8])
+    export(function, "served/2", tf.TensorSpec((None, None, 4)))  # Any batch size and length.
     ```
+
+    The file takes other sizes than the example's only where they are declared open: by a `None` in
+    `keras.Input`, in a spec or in an `input_signature`, or by `reduce_retracing=True`. A model's
+    batch size counts as declared.
 
     Args:
         target: A Keras model, whose prediction is exported, or a function.
         folder: Where to write it. An earlier SavedModel there is replaced.
         *example_inputs: One batch for a model, or a function's arguments. Inputs of these shapes
             run in XLA, and so do shorter ones wherever padding is exact. Others run the plain form.
-        batch_sizes: Further batch sizes to verify and run in XLA.
+            A `tf.TensorSpec` may stand for any of them. Its example is made up, with 32 for `None`.
+        batch_sizes: Further batch sizes to verify and run in XLA. They declare the first axis open.
         **options: As for `guard`. Those of a guarded target are the defaults. No plan is timed,
             so `mode="auto"` is `mode="xla"`. With `mode="off"` the file has no XLA in it.
+            `input_signature` gives specs as well as examples, for a model too.
 
     Returns:
         The report.
@@ -78,7 +86,9 @@ def export(
         raise RuntimeError("`export` cannot be called inside a `tf.function`.")
     with keeping_python_seeds(target):
         step, served = _endpoint_of(target, example_inputs, tracing)
-        signature, plain = served.trace_for_any_shape()
+        if sizes:
+            served = served.for_any_batch_size()
+        signature, plain = served.trace()
         _refuse_python(plain)
         if parsed.is_off:
             _refuse_xla_ops(plain)
@@ -87,8 +97,9 @@ def export(
             str(exact := endpoint.exact_signature(signature, each)): (exact, each)
             for each in (served.examples, *map(served.with_batch_size, sizes))
         }
-        forms = [_form(step, served.trace(*each), parsed) for each in batches.values()]
-    shorter = [_shorter_form(step, plain, variant, parsed) for variant, _ in forms if variant]
+    advice = f" {specs.GIVE_AN_EXAMPLE}" if served.has_made_up_examples else ""
+    forms = [_form(step, plain, exact, each, parsed, advice) for exact, each in batches.values()]
+    shorter = [_shorter_form(step, variant.traced, parsed) for variant, _ in forms if variant]
     report = reports.merged([each for _, each in reversed(forms)])
     if any(shorter):
         finding = Finding("lengths-padded", detail="The example's lengths are the bucket.")
@@ -123,12 +134,13 @@ def _endpoint_of(
     if not models.is_model(target):
         functions.check_is_function(target, "export", ", folder, x")
         return functions.step_of(target), endpoint.of_function(target, inputs, tracing)
+    signature = tracing.pop("input_signature", None)
     functions.refuse_tracing_arguments(tracing)
-    if not inputs:
+    if not inputs and not signature:
         raise TypeError("`export` needs an example batch, as in `export(model, folder, x)`.")
     if keras_adapters.adapter_for(target).backend() != "tensorflow":
         raise ValueError(unsupported_situation(target))
-    return models.step_of(target, "predict"), endpoint.of_model(target, inputs)
+    return models.step_of(target, "predict"), endpoint.of_model(target, inputs, signature)
 
 
 def _refuse_python(traced: TracedStep) -> None:
@@ -163,29 +175,38 @@ def _first_op(traced: TracedStep, is_wanted: Callable[[str], bool]) -> Node | No
 
 
 def _form(
-    step: Step, traced: TracedStep, options: Options
+    step: Step,
+    plain: TracedStep,
+    exact: endpoint.InputSignature,
+    examples: tuple[Any, ...],
+    options: Options,
+    advice: str,
 ) -> tuple[Variant | None, FunctionReport]:
-    """For one batch. Without a variant, such batches run the plain form."""
+    """For one batch. Without a variant, such batches run the plain form.
+
+    Every form comes from the one trace, so that the file computes the same for every shape.
+    """
     if options.is_off:
         return None, step.blank_report()
+    flat = tf.nest.flatten(examples, expand_composites=True)
+    traced = TracedStep(plain.concrete, [*flat, *plain.concrete.captured_inputs])
     found = examine(step, traced, None, options, for_export=True)
     if isinstance(found, Finding):
         return None, dataclasses.replace(step.blank_report(), findings=(found,))
     for finding in found.report.findings:
         if finding.id == "example-fails":
-            raise ValueError(f"Nothing was exported. {finding.what_happened}")
-    has_xla = bool(found.verdict.approvals)
-    return Variant(traced, standalone_call(found)) if has_xla else None, found.report
+            raise ValueError(f"Nothing was exported. {finding.what_happened}{advice}")
+    if not found.verdict.approvals:
+        return None, found.report
+    shapes = [spec.shape for spec in tf.nest.flatten(exact, expand_composites=True)]
+    fits = functools.partial(has_shapes, shapes)
+    return Variant(traced, standalone_call(found), fits), found.report
 
 
-def _shorter_form(
-    step: Step, plain: TracedStep, exact: Variant, options: Options
-) -> Variant | None:
-    """For batches like that of `exact`, with shorter lengths. None if they cannot be padded."""
-    count = len(plain.inputs) - len(plain.concrete.captured_inputs)
-    traced = TracedStep(plain.concrete, exact.traced.inputs[:count] + plain.inputs[count:])
+def _shorter_form(step: Step, traced: TracedStep, options: Options) -> Variant | None:
+    """For batches like that of `traced`, with shorter lengths. None if they cannot be padded."""
     try:
-        whole = Trace(TracedFunction.of(plain.concrete), keeps_samplers=True)
+        whole = Trace(TracedFunction.of(traced.concrete), keeps_samplers=True)
         trace = lengths.padded_up_to(whole, traced.inputs)
     except Declined:
         return None

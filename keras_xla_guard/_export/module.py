@@ -20,8 +20,8 @@ class Variant:
 
     traced: TracedStep
     call: FlatCall
-    # Tells the inputs that it takes, if those are more than the ones of the trace's shapes.
-    fits: Callable[[list[tf.Tensor]], tf.Tensor] | None = None
+    # Tells the inputs that it takes.
+    fits: Callable[[list[tf.Tensor]], tf.Tensor]
 
 
 def build_module(
@@ -31,6 +31,7 @@ def build_module(
     positional = plain.concrete.structured_input_signature[0][:input_count]
 
     def serve(*inputs: Any) -> Any:
+        inputs = tf.nest.map_structure(_checked, inputs)
         flat = tf.nest.flatten(inputs, expand_composites=True)
 
         def run(remaining: Sequence[Variant]) -> list[tf.Tensor]:
@@ -39,7 +40,7 @@ def build_module(
             first, *others = remaining
             captured = first.traced.concrete.captured_inputs
             return tf.compat.v1.cond(
-                first.fits([*flat, *captured]) if first.fits else _has_shapes_of(first, flat),
+                first.fits([*flat, *captured]),
                 lambda: first.call([*flat, *captured]),
                 functools.partial(run, others),
                 strict=True,
@@ -52,22 +53,25 @@ def build_module(
 
     module = tf.Module()
     module.serve = tf.function(serve, input_signature=positional, autograph=False)
-    traces = [plain.concrete, *(each.traced.concrete for each in variants)]
-    owners = [variable for trace in traces for variable in trace.variables]
-    owners += saving.owners_of([tensor for trace in traces for tensor in trace.captured_inputs])
+    owners = [*plain.concrete.variables, *saving.owners_of(plain.concrete.captured_inputs)]
     module.resources = list({id(each): each for each in owners}.values())
     default = tf.function(serving_default, input_signature=positional, autograph=False)
     return module, dict.fromkeys(("serve", "serving_default"), default.get_concrete_function())
 
 
-def _has_shapes_of(variant: Variant, inputs: list[tf.Tensor]) -> tf.Tensor:
+def _checked(value: Any) -> Any:
+    """A server passes a request to a signature without comparing their shapes."""
+    return tf.ensure_shape(value, value.shape) if isinstance(value, tf.Tensor) else value
+
+
+def has_shapes(shapes: Sequence[tf.TensorShape], inputs: list[tf.Tensor]) -> tf.Tensor:
     fits = [tf.constant(True)]
-    for tensor, traced in zip(inputs, variant.traced.concrete.inputs, strict=False):
-        if traced.shape.is_fully_defined():
+    for tensor, wanted in zip(inputs, shapes, strict=False):
+        if wanted.is_fully_defined():
             # With the rank in front and padding behind, tensors of any two ranks compare.
-            rank = traced.shape.rank
+            rank = wanted.rank
             shape = tf.concat([[tf.rank(tensor)], tf.shape(tensor), [0] * rank], 0)
-            fits.append(tf.reduce_all(shape[: rank + 1] == [rank, *traced.shape]))
+            fits.append(tf.reduce_all(shape[: rank + 1] == [rank, *wanted]))
     return tf.reduce_all(fits)
 
 

@@ -35,6 +35,20 @@ def test_fine_tuning_with_the_callback_and_exporting(tmp_path):
     assert_close(loaded.serve(batch)["logits"], actual[1], 1e-3, 1e-4)
 
 
+def test_a_file_takes_the_lengths_that_the_model_declares(tmp_path):
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    model = transformers.TFBertModel(transformers.BertConfig(vocab_size=12, **sizes))
+
+    def batch(*shape):
+        tokens = np.random.default_rng(0).integers(1, 12, shape)
+        return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+
+    assert export(model, tmp_path, batch(2, 9)).functions[0].verified
+    loaded = tf.saved_model.load(str(tmp_path))
+    for each in (batch(2, 9), batch(2, 5), batch(3, 11)):
+        assert_close(loaded.serve(each)["pooler_output"], model(each).pooler_output, 1e-3, 1e-4)
+
+
 def test_generate_needs_its_own_line_and_the_report_gives_it():
     model = transformers.TFAutoModelForCausalLM.from_pretrained(DECODER)
     prompt = transformers.AutoTokenizer.from_pretrained(DECODER)("The weather", return_tensors="tf")

@@ -79,7 +79,8 @@ def test_a_session_serves_it_without_keras_or_the_guard(tmp_path):
 
 def test_only_verified_shapes_reach_xla(tmp_path, miscompile):
     miscompile("Tanh", lambda op, x: op.keep(x)[0] + 1)
-    export(tf.tanh, tmp_path, normal(4, 3), batch_sizes=[2], verify=False, verbose=0)
+    options = {"input_signature": [tf.TensorSpec((None, None))], "verify": False, "verbose": 0}
+    export(tf.tanh, tmp_path, normal(4, 3), batch_sizes=[2], **options)
     serve = tf.saved_model.load(str(tmp_path)).serve
     errors = [float(serve(tf.zeros(shape))[0, 0]) for shape in ([4, 3], [2, 3], [3, 3], [4, 5])]
     assert errors == [1, 1, 0, 0]
@@ -121,7 +122,7 @@ def test_a_function_keeps_its_tables_assets_and_variables(tmp_path):
         return {"score": tf.sin(rows) * scale, "calls": calls.assign_add(1.0)}
 
     words = tf.constant(["c", "z", "a"])
-    exported(score, tmp_path / "model", words, 2.0)
+    exported(score, tmp_path / "model", words, 2.0, batch_sizes=[3])
     assert calls.numpy() == 0
     vocabulary.unlink()
     loaded = tf.saved_model.load(str(tmp_path / "model"))
@@ -155,7 +156,7 @@ def test_sizes_that_depend_on_the_data(tmp_path):
         x = tf.tanh(tf.gather(table, words))
         return tf.reduce_sum(x, 1), [tf.reduce_mean(tf.boolean_mask(x, x > 0)), None]
 
-    loaded = exported(embed, tmp_path, ["a b", "c"])
+    loaded = exported(embed, tmp_path, ["a b", "c"], batch_sizes=[2])
     for texts in (["a b", "c"], ["d", "e f"], ["a b c d", "c"], ["a"]):
         (sums, (mean, nothing)), expected = loaded.serve(tf.constant(texts)), embed(texts)
         assert_close([sums, mean], [expected[0], expected[1][0]])
