@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import hugging_face, keras_calls, tf_internals
 from keras_xla_guard._entry import direct_calls, functions
+from keras_xla_guard._entry.kept_traces import MOST_TRACES, KeptTraces
 from keras_xla_guard._entry.prompts import Prompts
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -47,6 +48,10 @@ TRACED_OPTIONS = frozenset(
 _INPUTS = ("inputs", "input_ids", "attention_mask")
 _OLDEST_TRANSFORMERS = (4, 38)
 _MIXIN = "TFGenerationMixin"
+_TOO_MANY_KINDS = (
+    f"The calls have had more than {MOST_TRACES} sets of options and shapes of prompt. A further "
+    "one is traced only if it keeps coming back."
+)
 
 
 class _NeedsEagerCall(Exception):
@@ -71,36 +76,27 @@ class GuardedGenerate:
     def __init__(self, method: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, method, updated=())
         self._method = method
-
-        def generate(call: Callable[..., Any], *arguments: Any) -> Any:
-            return call(*arguments)
-
-        # TensorFlow keeps a trace for each `call` object, and so for each set of options.
-        self.function = functions.guard_function(generate, options, {}, opens_sizes=False)
-        self._calls: dict[Hashable, _TracedCall] = {}
-        # Why a call has failed that works eagerly, so that it is not traced over and over.
-        self._failures: dict[Hashable, str] = {}
-        self._eager = EagerCalls.of_generate(len(keras_calls.layers_of(method.__self__)))  # type: ignore[attr-defined]
+        # It holds the guard, and is never traced itself.
+        self.function = functions.guard_function(generate, options, {})
+        self._guard: Any = functions.guard_of(self.function)
+        self._traces = KeptTraces(len(keras_calls.layers_of(method.__self__)))  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        guard: Any = functions.guard_of(self.function)
-        if guard.options.is_off or tf.config.functions_run_eagerly():
-            return self._method(*args, **kwargs)
+        eager_call = functools.partial(self._method, *args, **kwargs)
+        if self._guard.options.is_off or tf.config.functions_run_eagerly():
+            return eager_call()
         if not tf.executing_eagerly():
             # The script has asked for the traced form, and would get it without the guard too.
-            return self.function(lambda: self._method(*args, **kwargs))
-        is_waiting = guard.options.mode == "auto" and not self._calls
-        if is_waiting and not direct_calls.has_earned_a_trace(self._eager, guard.options):
-            return direct_calls.counted(
-                functools.partial(self._method, *args, **kwargs), self._eager
-            )
-        kind = None
+            return self._new_function()(lambda: self._method(*args, **kwargs))
+        failed_kind = None
         try:
             request = _read_request(self._method, args, kwargs)
-            kind = request.kind()
-            if kind not in self._failures:
-                return self._run_traced(request)
-            reason = self._failures[kind]
+            if (trace := self._trace_for(request)) is not None:
+                failed_kind = request.kind()
+                return _run_traced(trace, request)
+            eager = self._traces.eager_kind(request.kind())
+            eager_call = functools.partial(direct_calls.counted, eager_call, eager.calls)
+            reason = eager.failure or ("" if self._traces.has_room_for(eager) else _TOO_MANY_KINDS)
         except StrictModeError:
             raise
         except _NeedsEagerCall as refusal:
@@ -109,32 +105,56 @@ class GuardedGenerate:
             reason = f"`generate` raises {type(error).__name__} with these arguments when traced."
         # A traced call changes nothing, so it can be made again. If the arguments are at fault,
         # this raises the user's own error, and there is nothing to say or to remember.
-        result = self._method(*args, **kwargs)
-        if kind is not None:
-            self._failures[kind] = reason
-        guard.note(Finding("generate-eager", detail=reason))
+        result = eager_call()
+        if failed_kind is not None:
+            self._traces.note_failure(failed_kind, reason)
+        if reason:
+            self._guard.note(Finding("generate-eager", detail=reason))
         return result
 
-    def _run_traced(self, request: _Request) -> Any:
-        if request.key not in self._calls:
-            prompts = Prompts(self._method.__self__, request.options)  # type: ignore[attr-defined]
-            call = _TracedCall(self._method, copy.deepcopy(request.settings), prompts)
-            self._calls.setdefault(request.key, call)
-        # Each call has its own variable, so that threads do not share one. It is 64 bits wide
-        # because TensorFlow keeps int32 variables off the GPU.
-        length = tf.Variable(0, dtype=tf.int64, trainable=False)
-        call = self._calls[request.key]
-        tensors, start = call.prompts.padded(request.tensors)
-        with _without_false_padding_warning(request):
-            result = self.function(call, tensors, length)
-        return _cut_to_length(result, start, int(length.numpy()))
+    def _trace_for(self, request: _Request) -> Any:
+        """None if this kind of call stays eager, for now or for good."""
+        kind = request.kind()
+        if (trace := self._traces.trace_of(kind)) is not None:
+            return trace
+        eager = self._traces.eager_kind(kind)
+        if eager.failure or not (self._traces.has_room_for(eager) and self._is_earned(eager.calls)):
+            return None
+        call = _TracedCall(self._method, copy.deepcopy(request.settings))
+        return self._traces.add(kind, lambda: functools.partial(self._new_function(), call))
+
+    def _is_earned(self, calls: EagerCalls) -> bool:
+        options = self._guard.options
+        return options.mode != "auto" or direct_calls.has_earned_a_trace(calls, options)
+
+    def _new_function(self) -> Any:
+        """A `tf.function` never lets go of a trace, so each trace has one to itself."""
+        function = tf.function(generate)
+        functions.attach(function, self._guard)
+        return function
+
+
+def generate(call: Callable[..., Any], *arguments: Any) -> Any:
+    """What is traced. The report takes its name."""
+    return call(*arguments)
+
+
+def _run_traced(trace: Callable[..., Any], request: _Request) -> Any:
+    # Each call has its own variable, so that threads do not share one. It is 64 bits wide
+    # because TensorFlow keeps int32 variables off the GPU.
+    length = tf.Variable(0, dtype=tf.int64, trainable=False)
+    with _without_false_padding_warning(request):
+        result = trace(request.tensors, length)
+    return _cut_to_length(result, request.start, int(length.numpy()))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
     """One call of `generate` that may be traced."""
 
+    # The prompt is padded, which puts `start` columns ahead of the true ones in the result.
     tensors: dict[str, tf.Tensor]
+    start: int
     # The other arguments, which a trace holds as constants.
     settings: dict[str, Any]
     # The value of every option, from wherever it comes.
@@ -150,10 +170,8 @@ class _Request:
 class _TracedCall:
     """`generate` with one set of options. It leaves the length of the eager result in `length`."""
 
-    def __init__(
-        self, method: Callable[..., Any], settings: dict[str, Any], prompts: Prompts
-    ) -> None:
-        self._method, self._settings, self.prompts = method, settings, prompts
+    def __init__(self, method: Callable[..., Any], settings: dict[str, Any]) -> None:
+        self._method, self._settings = method, settings
 
     def __call__(self, tensors: dict[str, tf.Tensor], length: tf.Variable) -> Any:
         # Beam search may go on after its best sequence has ended, so the tokens do not tell
@@ -192,7 +210,9 @@ def _read_request(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     # A trace keeps the weights that it has met, and `resize_token_embeddings` makes new ones.
     weights = tuple(id(each.handle) for each in model.weights)
     described = repr([sorted(options.items()), vars(model.generation_config), vars(model.config)])
-    return _Request(tensors, {**given, "generation_config": config}, options, (described, weights))
+    tensors, start = Prompts(model, options).padded(tensors)
+    settings = {**given, "generation_config": config}
+    return _Request(tensors, start, settings, options, (described, weights))
 
 
 def _check_model(model: Any) -> None:

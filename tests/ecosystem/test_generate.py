@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import functools
+import gc
 import logging
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import transformers
 from support import RETREATS, assert_close, ids, only_function
 
 from keras_xla_guard import StrictModeError, guard, report, unguard
-from keras_xla_guard._entry import generation, prompts
+from keras_xla_guard._entry import generation, kept_traces, prompts
 from keras_xla_guard._schedule.ledger import LEDGER
 
 TOKENS = dict(vocab_size=12, pad_token_id=0, eos_token_id=1, bos_token_id=2)
@@ -109,7 +111,7 @@ def guarded(model, **options):
 def traced(model):
     """The default mode, after enough eager calls. It traces, and spares the test a compilation."""
     generate = guarded(model, mode="auto")
-    generate._eager.record(1000.0, LEDGER)
+    generate._is_earned = lambda calls: True
     return generate
 
 
@@ -331,7 +333,7 @@ def test_a_new_seed_needs_no_new_trace():
     generate = guarded(model)
     for seed in ([1, 2], (3, 4), np.array([5, 6]), [2**40, -7]):
         assert_same(generate, model, PROMPT, do_sample=True, seed=seed, max_new_tokens=6)
-    assert generate.function.experimental_get_tracing_count() == 1
+    assert generate._traces.made == 1
 
 
 def test_sampling_is_compiled_until_the_script_sets_a_seed():
@@ -406,14 +408,59 @@ def test_prompts_of_many_lengths_share_a_few_traces(name, has_a_mask):
         mask = {"attention_mask": tf.constant(np.int32(tokens > 0))} if has_a_mask else {}
         assert_same(generate, model, tf.constant(tokens), **mask, max_new_tokens=4)
     assert_compiled(generate)
-    assert generate.function.experimental_get_tracing_count() == 1
+    assert generate._traces.made == 1
 
 
 def test_the_default_mode_stays_eager_until_calls_have_paid_for_a_trace():
     model = shared(DECODER)
     generate = guarded(model, mode="auto")
     assert_same(generate, model, PROMPT, max_new_tokens=2)
-    assert generate.function.experimental_get_tracing_count() == 0
-    generate._eager.record(1000.0, LEDGER)
-    assert_same(generate, model, PROMPT, max_new_tokens=2)
-    assert generate.function.experimental_get_tracing_count() == 1
+    assert generate._traces.made == 0
+    (waiting,) = generate._traces._eager.values()
+    waiting.calls.record(1000.0, LEDGER)
+    for tokens in (2, 3):
+        assert_same(generate, model, PROMPT, max_new_tokens=tokens)
+        assert generate._traces.made == 1
+
+
+def graphs_of_searches():
+    gc.collect()
+    graphs = [each for each in gc.get_objects() if issubclass(type(each), tf.Graph)]
+    return weakref.WeakSet(each for each in graphs if getattr(each, "name", "") == "generate")
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(kept_traces, "MOST_TRACES", 2)
+    monkeypatch.setattr(kept_traces, "MOST_EAGER_KINDS", 4)
+
+
+def test_ever_changing_options_and_shapes_fall_back_on_the_eager_call(little_room):
+    model = shared(DECODER)
+    generate = guarded(model)
+    for rows in range(1, 9):
+        prompt = tf.tile(PROMPT[:1], [rows, 1])
+        assert_same(generate, model, prompt, max_new_tokens=2)
+        assert_same(generate, model, PROMPT, max_new_tokens=2, repetition_penalty=1 + rows / 9)
+    assert generate._traces.made == 2 and len(generate._traces._eager) == 4
+    (said,) = reasons(generate)
+    assert "keeps coming back" in said
+
+
+def test_options_that_come_back_replace_a_trace_which_is_freed(little_room):
+    model, others = shared(DECODER), graphs_of_searches()
+    generate = guarded(model)
+    for tokens, calls in ((2, 1), (3, 1), (4, 3), (5, 5)):
+        for _ in range(calls):
+            assert_same(generate, model, PROMPT, max_new_tokens=tokens)
+    assert generate._traces.made == 4
+    assert len(graphs_of_searches() - others) == 2
+
+
+def test_calls_that_fail_when_traced_are_not_traced_without_end(little_room):
+    model, others = shared(DECODER), graphs_of_searches()
+    generate = guarded(model)
+    for number in range(8):
+        assert_same(generate, model, PROMPT, max_new_tokens=1, repetition_penalty=2 + number / 9)
+    assert generate._traces.made == 2 and len(generate._traces._eager) == 4
+    assert not graphs_of_searches() - others
