@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -24,10 +25,12 @@ _PRECISIONS = {
     tf.float16: (2.0**-10, 1e-2),
     tf.bfloat16: (2.0**-7, 5e-2),
 }
-# Larger results are folded to this length. The fold is linear and keeps norms.
-_SKETCH = 16384
-# From this size on, only the fold leaves the device. It is made in pieces of that many rows.
-_FOLDED_ON_THE_DEVICE, _ROWS_AT_ONCE = 1 << 18, 32
+# A large result is cut into rows of one of these prime widths, which are weighted and added up.
+_WIDTHS = (16381, 16369, 16363, 16361, 16349)
+# From this size on, only the fold leaves the device.
+_FOLDED_ON_THE_DEVICE = 1 << 18
+# A fold is made in pieces of this many rows.
+_ROWS_AT_ONCE = 32
 _NOISE_FACTOR = 4
 _ALL_NOISE_FACTOR = 1000
 
@@ -102,6 +105,9 @@ class Digest:
             return float(np.count_nonzero(self.numbers != other.numbers))
         if (self.not_finite, self.not_finite_places) != (other.not_finite, other.not_finite_places):
             return np.inf
+        # A fold can overflow though all its terms are finite.
+        if not np.array_equal(np.isfinite(self.numbers), np.isfinite(other.numbers)):
+            return np.inf
         with np.errstate(all="ignore"):
             return _norm(self.numbers - other.numbers)
 
@@ -125,24 +131,55 @@ def _wide(tensor: tf.Tensor) -> np.ndarray:
 
 def _sketch(numbers: np.ndarray) -> np.ndarray:
     wide = np.complex128 if numbers.dtype.kind == "c" else np.float64
-    rows = len(numbers) // _SKETCH
-    if rows < 2:
+    if len(numbers) < 2 * max(_WIDTHS):
         return numbers.astype(wide)
-    signs = _signs(rows).astype(numbers.dtype)
-    folded = np.einsum("r,rc->c", signs, numbers[: rows * _SKETCH].reshape(rows, _SKETCH))
-    return np.concatenate([folded, numbers[rows * _SKETCH :]]).astype(wide)
+    rows, width = _rows_and_width(len(numbers))
+    table, factors = _weights(rows, width)
+    matrix, folded = numbers[: rows * width].reshape(rows, width), np.zeros(width, wide)
+    for number, row in enumerate(range(0, rows, _ROWS_AT_ONCE)):
+        piece = matrix[row : row + _ROWS_AT_ONCE]
+        total = np.einsum("rc,rc->c", piece, table[: len(piece)], dtype=wide)
+        folded += total * factors[number : number + width]
+    return np.concatenate([folded, numbers[rows * width :]])
 
 
-def _signs(rows: int) -> np.ndarray:
-    return np.random.default_rng(0).choice([-1, 1], rows)
+def _rows_and_width(size: int) -> tuple[int, int]:
+    """The width divides no axis, so a channel or a column of the result is spread over the fold."""
+    width = next(each for each in _WIDTHS if size % each)
+    return size // width, width
+
+
+def _weights(rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """A weight for each element of a piece, and the factors for the pieces' column sums.
+
+    Piece number n takes the factors from place n on. So every element of the result has a weight
+    of its own, which keeps an error with a pattern from cancelling, and yet few are stored.
+    """
+    weights = _random_weights()
+    table = weights[: min(rows, _ROWS_AT_ONCE) * width].reshape(-1, width)
+    return table, np.resize(weights[-2 * width :], width + rows // _ROWS_AT_ONCE)
+
+
+@functools.cache
+def _random_weights() -> np.ndarray:
+    """Their squares average 1, so a fold keeps norms.
+
+    None is near zero, so every element counts. Their sizes differ, because with signs alone two
+    elements that have changed places would cancel half of the time.
+    """
+    count = (_ROWS_AT_ONCE + 2) * max(_WIDTHS)
+    draws = np.random.default_rng(0).random(count, np.float32) - np.float32(0.5)
+    return np.copysign(np.sqrt(0.5 + 2 * np.abs(draws)), draws)
 
 
 def _of_a_large_tensor(tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None) -> Digest:
     """Only if the sketch is not finite is there anything to look for."""
     odd = _NotFinite()
-    change, changed = _folded_on_its_device(tensor, before, lambda start, *parts: parts)
+    dtype = tf.float64 if tensor.dtype == tf.float64 else tf.float32
+    change, changed = _folded_on_its_device(tensor, before, dtype, lambda start, *parts: parts)
     if not (np.isfinite(change).all() and np.isfinite(changed).all()):
-        change, changed = _folded_on_its_device(tensor, before, odd.take_out)
+        # In 64 bits, since the sums may also have overflowed.
+        change, changed = _folded_on_its_device(tensor, before, tf.float64, odd.take_out)
     floor = 2 * _PRECISIONS[tensor.dtype][0] * _norm(changed)
     places = odd.places.digest() if odd.signs else b""
     return Digest(tuple(tensor.shape), change, floor, frozenset(odd.signs), places)
@@ -170,19 +207,21 @@ class _NotFinite:
 
 
 def _folded_on_its_device(
-    tensor: tf.Tensor, before: tf.Tensor | np.ndarray | None, clean: Callable[..., Any]
+    tensor: tf.Tensor,
+    before: tf.Tensor | np.ndarray | None,
+    dtype: tf.DType,
+    clean: Callable[..., Any],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sketches of the change, and of the elements that have changed.
 
     `clean` takes the start of a piece and its new and old numbers, and returns those to use.
     """
-    dtype = tf.float64 if tensor.dtype == tf.float64 else tf.float32
-    rows = tensor.shape.num_elements() // _SKETCH
+    rows, width = _rows_and_width(tensor.shape.num_elements())
     with tf.device(tensor.device):
         new = tf.reshape(tensor, [-1])
         old = before.ravel() if isinstance(before, np.ndarray) else before
         old = tf.reshape(old, [-1]) if tf.is_tensor(old) else old
-        signs = tf.identity(tf.constant(_signs(rows)[:, None], dtype))
+        table, factors = (tf.identity(tf.cast(each, dtype)) for each in _weights(rows, width))
 
         def piece(whole: Any, start: int, size: int) -> tf.Tensor:
             if whole is None:
@@ -199,20 +238,25 @@ def _folded_on_its_device(
             change = numbers - was
             return [change, numbers * tf.cast(tf.raw_ops.NotEqual(x=change, y=0), dtype)]
 
-        totals = [tf.zeros([_SKETCH], dtype)] * 2
-        for row in range(0, rows, _ROWS_AT_ONCE):
+        totals = [tf.zeros([width], dtype)] * 2
+        for number, row in enumerate(range(0, rows, _ROWS_AT_ONCE)):
             count = min(_ROWS_AT_ONCE, rows - row)
-            own = tf.slice(signs, [row, 0], [count, 1])
-            for place, part in enumerate(parts(row * _SKETCH, count * _SKETCH)):
-                totals[place] += tf.reduce_sum(tf.reshape(part, [count, _SKETCH]) * own, 0)
-        for place, part in enumerate(parts(rows * _SKETCH, new.shape[0] - rows * _SKETCH)):
+            weights = tf.slice(table, [0, 0], [count, width])
+            own_factors = tf.slice(factors, [number], [width])
+            for place, part in enumerate(parts(row * width, count * width)):
+                total = tf.reduce_sum(tf.reshape(part, [count, width]) * weights, 0)
+                totals[place] += total * own_factors
+        for place, part in enumerate(parts(rows * width, new.shape[0] - rows * width)):
             totals[place] = tf.concat([totals[place], part], 0)
     change, changed = (each.numpy().astype(np.float64) for each in totals)
     return change, changed
 
 
 def _norm(numbers: np.ndarray) -> float:
-    return float(np.sqrt(np.sum(np.abs(numbers[np.isfinite(numbers)]) ** 2)))
+    sizes = np.abs(numbers[np.isfinite(numbers)])
+    # Scaled, because a square that overflows would allow any error.
+    largest = float(sizes.max(initial=0))
+    return largest * float(np.sqrt(np.sum((sizes / largest) ** 2))) if largest else 0.0
 
 
 def disagreements(
