@@ -98,8 +98,10 @@ def true_positions(at: At) -> None:
 
 @handles("Unique")
 def unique(at: At) -> None:
-    """Repeats of the first element add no new one."""
+    """Repeats of the first element add no new one, unless it is NaN, which equals nothing."""
     x = at.node.inputs[0]
+    if x.dtype.is_floating or x.dtype.is_complex:
+        raise at.refusal()
     at.fill(0, at.call(_first, [x]))
     at.walk.note(Value(at.node, 1), at.axes(0))
 

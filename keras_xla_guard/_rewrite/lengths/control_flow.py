@@ -167,6 +167,7 @@ def nothing_to_follow(at: At) -> None:
 @handles("TensorListReserve")
 def reserve(at: At) -> None:
     at.takes_bounds.add(0)
+    at.sizes.require("GreaterEqual", at.shape(1), 0)
     _set_length(at, at.shape(1))
 
 

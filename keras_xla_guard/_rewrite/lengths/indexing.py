@@ -58,31 +58,34 @@ def gather_points(at: At) -> None:
 
 @handles("ScatterNd")
 def scatter(at: At) -> None:
-    at.set_axes(at.shape(2))
-    _line_up(at, _points(at, 0, at.output)[0], 1)
+    shape = at.shape(2)
+    at.set_axes(shape)
+    points, depth = _points(at, 0, at.output)
+    _line_up(at, [*points, *shape[depth:]], 1)
     at.fill(1)
 
 
 @handles("TensorScatterAdd TensorScatterSub ResourceScatterNdAdd ResourceScatterNdSub")
 def add_at_points(at: At) -> None:
-    _line_up(at, _points(at, 1, at.node.inputs[0])[0], 2)
+    points, depth = _points(at, 1, at.node.inputs[0])
+    _line_up(at, [*points, *at.axes(0)[depth:]], 2)
     at.fill(2)
     at.set_axes(at.axes(0))
 
 
 @handles("ResourceScatterAdd ResourceScatterSub")
 def add_to_rows(at: At) -> None:
-    _line_up(at, at.axes(1), 2)
+    _line_up(at, [*at.axes(1), *at.axes(0)[1:]], 2)
     at.fill(1)
     at.fill(2)
 
 
-def _line_up(at: At, picks: list[Dimension], place: int) -> None:
-    """The updates have to be padded just as their indices are."""
+def _line_up(at: At, expected: list[Dimension], place: int) -> None:
+    """The updates have to start with those axes. Sizes that differ may well share a bucket."""
     updates = at.axes(place)
-    if len(updates) < len(picks) and padded_axes(tuple(picks)):
+    if len(updates) < len(expected) and padded_axes(tuple(expected)):
         raise at.refusal()
-    for first, second in zip(picks, updates, strict=False):
+    for first, second in zip(expected, updates, strict=False):
         at.sizes.same(first, second)
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import tensorflow as tf
 
 from keras_xla_guard._graph.ir import Value
+from keras_xla_guard._rewrite.lengths.sizes import Size
 from keras_xla_guard._rewrite.lengths.walk import At, handles, static_axes
 from keras_xla_guard._rewrite.padding.rowwise import ELEMENTWISE
+from keras_xla_guard._rewrite.templates import require
 
 _RAISE_FOR_SOME_INTEGERS = (
     "Div",
@@ -41,9 +43,28 @@ def elementwise(at: At) -> None:
     at.set_axes(at.broadcast(*shapes))
 
 
-@handles("EnsureShape MatrixBandPart")
+@handles("EnsureShape")
 def same_shape(at: At) -> None:
     at.set_axes(at.axes(0))
+
+
+@handles("MatrixBandPart")
+def band(at: At) -> None:
+    """Plain refuses a band that is wider than the true matrix."""
+    axes, (x, *widths) = at.axes(0), at.node.inputs
+    for axis, width in enumerate(widths, len(axes) - 2):
+        if not isinstance(axes[axis], Size):
+            continue
+        content = at.walk.contents.get(width)
+        if content is not None and content.item() is not None:
+            at.sizes.require("LessEqual", content.item(), axes[axis])
+        else:
+            at.call(_require_at_most, [width, at.scope.true_size(x, axis)])
+    at.set_axes(axes)
+
+
+def _require_at_most(width: tf.Tensor, size: tf.Tensor) -> None:
+    require(width <= tf.cast(size, width.dtype))
 
 
 @handles("Bitcast")
@@ -96,6 +117,8 @@ def in_top_k(at: At) -> None:
 def normalization_by_given_statistics(at: At) -> None:
     if at.attr("is_training"):
         raise at.refusal()
+    channels = at.axes(0)[1 if at.attr("data_format").startswith("NC") else -1]
+    at.unpadded(channels, *(size for place in range(1, 5) for size in at.axes(place)))
     at.set_axes(at.axes(0), 0)
 
 
@@ -106,6 +129,9 @@ def normalization_by_given_statistics(at: At) -> None:
 )
 def per_image(at: At) -> None:
     batch = at.axes(0)[0]
+    if at.node.op == "AdjustContrastv2" and len(at.axes(0)) < 4:
+        # The first axis is then the height of a single image, whose mean the op takes.
+        at.unpadded(batch)
     for place, value in enumerate(at.node.inputs):
         first, *others = at.axes(place) or [1]
         at.unpadded(*others)

@@ -35,6 +35,8 @@ def strided_slice(at: At) -> None:
 def strided_slice_gradient(at: At) -> None:
     whole = at.shape(0)
     cut = _cut(at, whole)
+    for expected, given in zip(cut.axes, at.axes(4), strict=True):
+        at.sizes.same(expected, given)
     at.fill(4)
     at.set_axes(whole)
     for axis, by in cut.moves.items():

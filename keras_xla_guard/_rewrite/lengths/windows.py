@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._rewrite.lengths.sizes import Dimension, Size
 from keras_xla_guard._rewrite.lengths.walk import At, handles
+from keras_xla_guard._rewrite.templates import require
 
 
 class _Windows(NamedTuple):
@@ -27,11 +28,9 @@ def _windows(at: At, image: list[Dimension], kernel: list[Dimension] | None = No
     spatial = [axis for axis in range(1, rank) if axis != channel_axis]
     widths = kernel or [at.attr("ksize")[axis] for axis in spatial]
     at.unpadded(image[channel_axis], *widths)
-    if (
-        len(at.attr("strides")) != rank
-        or None in widths
-        or (not kernel and at.attr("ksize")[0] != 1)
-    ):
+    if len(at.attr("strides")) != rank or None in widths:
+        raise at.refusal()
+    if not kernel and (at.attr("ksize")[0], at.attr("ksize")[channel_axis]) != (1, 1):
         raise at.refusal()
     found = _Windows(list(image), {}, channel_axis)
     for axis, width in zip(spatial, widths, strict=False):
@@ -105,6 +104,7 @@ def _line_up(at: At, windows: _Windows, place: int) -> None:
 @handles("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
 def kernel_gradient(at: At) -> None:
     windows = _windows(at, at.axes(0), at.shape(1))
+    _line_up(at, windows, 2)
     _take_image(at, windows, is_summed=True)
     at.fill(2)
     at.set_axes(at.shape(1))
@@ -114,13 +114,22 @@ def kernel_gradient(at: At) -> None:
 def max_pooling(at: At) -> None:
     image = at.axes(0)
     windows = _windows(at, image)
+    if at.attr("padding") != "VALID" and any(isinstance(image[a], Size) for a in windows.margins):
+        # A window that reaches into the padding must hold a true value that beats the filler.
+        at.call(_require_above_the_lowest, [at.scope.filled(at.node.inputs[0], 1)])
     # The rules for pooling look for NaN in the whole input, so the batch's padding is filled too.
     _take_image(at, windows, at.node.dtypes[0].min, is_summed=True)
     if at.node.op.endswith("Grad"):
+        _line_up(at, windows, 2)
         at.fill(2)
         _give_image(at, image, windows)
     else:
         at.set_axes(windows.axes)
+
+
+def _require_above_the_lowest(x: tf.Tensor) -> None:
+    if x.dtype.is_floating:
+        require(x > x.dtype.min)
 
 
 @handles("AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad")
@@ -132,6 +141,7 @@ def average_pooling(at: At) -> None:
         # A window at the end is divided by the number of its true elements.
         at.unpadded(*(image[axis] for axis in windows.margins if at.attr("ksize")[axis] > 1))
     if is_gradient:
+        _line_up(at, windows, 1)
         at.fill(1, 0, windows.margins)
     at.set_axes(image if is_gradient else windows.axes)
 
@@ -147,11 +157,13 @@ def dilation(at: At) -> None:
         at.fill(0)
     for axis, (block, (before, after)) in enumerate(zip(blocks, margins, strict=True), 1):
         margin = apply("AddV2", before, after)
+        at.sizes.require("GreaterEqual", after, 0)
         if is_into_batch:
-            axes[axis] = apply("FloorDiv", apply("AddV2", axes[axis], margin), block)
+            axes[axis] = _divided_evenly(at, apply("AddV2", axes[axis], margin), block)
+            axes[0] = apply("Mul", axes[0], block)
         else:
             axes[axis] = apply("Sub", apply("Mul", axes[axis], block), margin)
-        axes[0] = apply("Mul" if is_into_batch else "FloorDiv", axes[0], block)
+            axes[0] = _divided_evenly(at, axes[0], block)
     at.set_axes(axes)
     if isinstance(batch, Size):
         # Each block of positions has a whole batch, with its padding.
@@ -162,6 +174,11 @@ def dilation(at: At) -> None:
             at.replace_output(moved)
         else:
             at.node.inputs[0] = moved
+
+
+def _divided_evenly(at: At, size: Dimension, block: int) -> Dimension:
+    at.sizes.require("Equal", at.sizes.apply("FloorMod", size, block), 0)
+    return at.sizes.apply("FloorDiv", size, block)
 
 
 def _regrouped(blocks: int, closes_gaps: bool, rows: tf.Tensor, shortfall: tf.Tensor) -> tf.Tensor:

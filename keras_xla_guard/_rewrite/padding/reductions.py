@@ -9,12 +9,25 @@ import tensorflow as tf
 from keras_xla_guard._graph.ir import Node, Value
 from keras_xla_guard._rewrite.padding.walk import At, handles
 from keras_xla_guard._rewrite.rules._opaque import true_divisor
+from keras_xla_guard._rewrite.templates import Declined
 
 
 def neutral(op: str, dtype: tf.DType) -> Any:
-    if op in ("Max", "Min") and dtype.is_integer:
-        return int(dtype.min if op == "Max" else dtype.max)
-    return {"Prod": 1, "All": 1, "Max": float("-inf"), "Min": float("inf")}.get(op, 0)
+    """The value that changes no result of that reduction.
+
+    It can tie with a true value, but the padding comes last, and the first of equals wins.
+    """
+    if op not in ("Max", "Min"):
+        return int(op in ("Prod", "All"))
+    if dtype.is_floating:
+        lowest, highest = float("-inf"), float("inf")
+    elif dtype.is_integer:
+        lowest, highest = int(dtype.min), int(dtype.max)
+    elif dtype.is_bool:
+        lowest, highest = 0, 1
+    else:
+        raise Declined(f"{dtype.name} has no value that {op} would pass over")
+    return lowest if op == "Max" else highest
 
 
 @handles("Sum Mean Prod Max Min All Any")

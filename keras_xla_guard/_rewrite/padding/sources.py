@@ -31,7 +31,9 @@ def where(at: At) -> None:
 
 
 def _where(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    positions, count = true_positions(tf.reshape(tf.cast(mask, tf.bool), [-1]))
+    # A cast to bool would drop the imaginary part of a complex number.
+    is_true = mask if mask.dtype.is_bool else tf.not_equal(mask, tf.zeros([], mask.dtype))
+    positions, count = true_positions(tf.reshape(is_true, [-1]))
     coordinates = []
     for size in tf.unstack(tf.shape(mask))[:0:-1]:
         coordinates.append(positions % size)
@@ -54,6 +56,8 @@ def unique(at: At) -> None:
 
 
 def _unique(dtype: tf.DType, x: tf.Tensor, rows: tf.Tensor | None = None) -> list[tf.Tensor]:
+    if x.shape.rank != 1:
+        require(tf.equal(tf.rank(x), 1))
     x = tf.reshape(x, [-1])
     size = tf.size(x)
     is_real = tf.range(size) < (size if rows is None else rows)
