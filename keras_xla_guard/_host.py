@@ -8,6 +8,11 @@ import functools
 import os
 import pathlib
 import platform
+import sys
+
+import psutil
+
+from keras_xla_guard import _control_groups as control_groups
 
 
 def cores() -> int:
@@ -15,20 +20,19 @@ def cores() -> int:
 
 
 def resident_bytes() -> int:
-    return _kibibytes("/proc/self/status", "VmRSS", 0) << 10
+    return psutil.Process().memory_info().rss
 
 
 def free_bytes() -> int:
-    """What this process could still take. Where the system does not tell, there is no limit."""
-    limits = [_kibibytes("/proc/meminfo", "MemAvailable", 1 << 50) << 10]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()) - resident_bytes())
-    with contextlib.suppress(ImportError):
-        import resource
-
-        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            limits.append(limit - (_kibibytes("/proc/self/status", "VmSize", 0) << 10))
-    return min(limits)
+    """What this process is known to be able to take still, under all of its limits."""
+    free = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        free += control_groups.free_bytes_by_group()
+        process = psutil.Process()
+        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            free.append(address_space - process.memory_info().vms)
+    return max(min(free), 0)
 
 
 def share_of_mappings_in_use() -> float:
@@ -37,12 +41,6 @@ def share_of_mappings_in_use() -> float:
         limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
         return sum(1 for _ in mappings) / limit
     return 0.0
-
-
-def _kibibytes(path: str, name: str, default: int) -> int:
-    with contextlib.suppress(OSError), open(path, encoding="utf-8") as lines:
-        return next((int(line.split()[1]) for line in lines if line.startswith(name)), default)
-    return default
 
 
 def release_freed_memory() -> None:
