@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
 import os
 import queue
+import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
-from keras_xla_guard._compat import shutdown
+from keras_xla_guard._report import log
+from keras_xla_guard._trial.cancellation import Cancelled, cancel_this_thread_on, stop_if_cancelled
 
-# Work that is nearly done is waited for, which is the tidiest way out.
-_GRACE_SECONDS = 0.2
 Future = concurrent.futures.Future
+_STILL_WAITING = "keras_xla_guard: XLA cannot be interrupted. Exiting once its compilation ends."
 
 
 class _Worker:
@@ -22,44 +25,73 @@ class _Worker:
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock, self._busy = threading.Lock(), threading.Lock()
-        self._is_exiting = False
+        self._is_exiting, self._has_ended = threading.Event(), threading.Event()
 
     @property
     def is_busy(self) -> bool:
         return self._busy.locked()
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        """Work that the exit cancels never ends, so steps in exit handlers go on as they are."""
         future: Future[Any] = Future()
-        self._queue.put((work, future))
         with self._lock:
+            if self._is_exiting.is_set():
+                return future
             if self._thread is None:
-                # A pool's threads are joined at exit, and XLA cannot be interrupted.
-                self._thread = threading.Thread(
-                    target=self._serve, name="keras_xla_guard", daemon=True
-                )
-                self._thread.start()
+                # Python would join any other kind of thread before `stop` could cancel its work.
+                thread = threading.Thread(target=self._serve, name="keras_xla_guard", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._queue.put((work, future))
         return future
 
     def _serve(self) -> None:
-        if shutdown.CAN_LEAVE_A_THREAD_RUNNING:
-            shutdown.block_this_thread_at_exit()
-        while True:
-            self._run(*self._queue.get())
+        cancel_this_thread_on(self._is_exiting)
+        with contextlib.suppress(Cancelled):
+            while True:
+                self._run(*self._queue.get())
+        self._has_ended.set()
 
     def _run(self, work: Callable[[], Any], future: Future[Any]) -> None:
+        stop_if_cancelled()
         with self._busy:
-            if not self._is_exiting and future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
+            try:
+                future.set_result(work())
+            except Cancelled:
+                raise
+            except BaseException as error:
+                future.set_exception(error)
 
     def stop(self) -> None:
-        self._is_exiting = True
-        if not shutdown.CAN_LEAVE_A_THREAD_RUNNING:
-            self._busy.acquire()
-        elif not self._busy.acquire(timeout=_GRACE_SECONDS):
-            shutdown.skip_destructors()
+        """Cancels all work, and waits for the stage that is under way.
+
+        Not even Ctrl-C ends the wait: a shutdown under a running compilation crashes the process.
+        """
+        with self._lock:
+            self._is_exiting.set()
+        if self._thread is None:
+            return
+        self._queue.put((stop_if_cancelled, Future()))  # This wakes an idle thread.
+        while not self._has_ended.is_set():
+            try:
+                self._has_ended.wait()
+            except BaseException:
+                log.emit(_STILL_WAITING, is_warning=True)
+        self._thread.join()
+        # Dropped work refers to the script's objects, whose destructors are still to run.
+        self._queue = queue.SimpleQueue()
+        _order_for_clearing(vars(sys.modules["__main__"]))
+
+
+def _order_for_clearing(names: dict[str, object]) -> None:
+    """Puts the script's latest objects first, and its modules, classes and functions last.
+
+    On Python 3.13, a module that TensorFlow imports keeps `__main__` alive. Python then clears its
+    names from first to last, so a destructor would find the script's imports gone.
+    """
+    definitions = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+    for name in sorted(reversed(names), key=lambda name: isinstance(names[name], definitions)):
+        names[name] = names.pop(name)
 
 
 def submit(work: Callable[[], Any]) -> Future[Any]:

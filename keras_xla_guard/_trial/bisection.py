@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.ir import Node, Value
+from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.copies import Copies
 
 
@@ -35,6 +36,7 @@ def first_bad_op(
 
     good, bad = 0, len(nodes)
     while bad - good > 1:
+        stop_if_cancelled()
         middle = (good + bad) // 2
         good, bad = (middle, bad) if is_sound_up_to(middle) else (good, middle)
     return nodes[bad - 1]

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.handles import assign, new_variable, read
+from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.comparison import Digest
 
 _may_borrow = contextvars.ContextVar("may_borrow", default=False)
@@ -37,6 +38,7 @@ class Copies:
 
     def digests(self, outputs: list[tf.Tensor]) -> list[Digest]:
         """Those of `outputs`, and then of the change in each variable."""
+        stop_if_cancelled()
         changes = [Digest.of(self.after(index), old) for index, old in self.before.items()]
         return [Digest.of(output) for output in outputs] + changes
 
@@ -66,6 +68,7 @@ def try_out(
 
     It sees the `changed` variables as `change` makes them.
     """
+    stop_if_cancelled()
     inputs, changed = list(inputs), changed or {}
     if not is_borrowing():
         for index, dtype in changed.items():

@@ -90,29 +90,48 @@ def test_a_callback_that_may_stop_makes_the_length_unknown(monkeypatch):
 
 
 MID_COMPILE = """
-    import atexit, os, signal, sys, threading, time
+    import atexit, ctypes, os, signal, sys, threading, time
+
+    def step_at_exit():
+        print("late step", float(tf.reduce_sum(step(tf.zeros([4, 4])))) > 0)
+
+    atexit.register(step_at_exit)
     import tensorflow as tf
     from keras_xla_guard import guard
     from keras_xla_guard._build.region import Region
+    from keras_xla_guard._runtime import background
     from keras_xla_guard._schedule import bets, ledger
+    from keras_xla_guard._trial.comparison import Digest
 
     # A shell's background jobs start with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     bets._steps_expected, ledger.LEDGER.saved = lambda state: 1e12, 1e3
-    compiling, run = threading.Event(), Region.with_cached_code
+    compiling, interrupts, run = threading.Event(), 0, Region.with_cached_code
 
-    def compile_for_ever(region, call):
+    def compile_until_the_exit(region, call):
         compiling.set()
-        for size in range(1, 10**6):
-            tf.function(lambda x: tf.sort(tf.sin(x @ x)), jit_compile=True)(tf.ones([size, size]))
+        background._worker._is_exiting.wait()
+        Digest.of = lambda *arguments: print("went on to compare")
+        for _ in range(interrupts):
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGINT)
+        return run(region, call)
 
-    Region.with_cached_code = compile_for_ever
+    class Goodbye:
+        def __del__(self):
+            os.write(1, b"destructor ran")
+
+    Region.with_cached_code = compile_until_the_exit
     step = guard(lambda x: tf.tanh(tf.sin(x) ** 2 @ x) * 2 + tf.cos(x) / 3)
     while not compiling.is_set():
         step(tf.ones([4, 4]))
-    atexit.register(print, "handlers ran")
-    log = open(sys.argv[1], "w")
+    Region.with_cached_code = run
+    background.submit(lambda: print("went on to the queue"))
+    goodbye, log = Goodbye(), open(sys.argv[1], "w")
     log.write("flushed")
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = ctypes.c_void_p
+    libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"C handler ran")), None)
 """
 
 
@@ -120,38 +139,17 @@ MID_COMPILE = """
     "ending, status",
     [
         ("pass", 0),
-        ("sys.exit(3)", 3),
+        ("interrupts = 2; sys.exit(3)", 3),
         ("os.kill(os.getpid(), signal.SIGINT); time.sleep(9)", -2),
         ("child = os.fork(); child or os._exit(7); sys.exit(os.waitpid(child, 0)[1] >> 8)", 7),
     ],
 )
 def test_a_script_that_ends_in_mid_compile_exits_cleanly(ending, status, tmp_path):
     printed = run_python(f"{MID_COMPILE}    {ending}", tmp_path / "log", status=status)
-    assert "handlers ran" in printed and "Steps are running" in printed
+    for line in ("late step True", "destructor ran", "Steps are running"):
+        assert line in printed, printed
+    # After an unhandled Ctrl-C, Python ends by that signal, which runs no C handler.
+    assert "C handler ran" in printed or status < 0
+    assert "went on" not in printed and "guard-fault" not in printed
+    assert ("cannot be interrupted" in printed) == ("interrupts" in ending)
     assert (tmp_path / "log").read_text() == "flushed"
-
-
-def test_a_thread_that_returns_from_tensorflow_during_shutdown_does_not_abort():
-    script = """
-        import json, sys, threading, time
-        import tensorflow as tf
-        from keras_xla_guard._runtime import background
-
-        def build_graphs_for_ever():
-            while True:
-                with tf.Graph().as_default() as graph:
-                    tf.constant(1.0)
-                graph.as_graph_def()
-                started.set()
-
-        class SlowToDelete:
-            def __del__(self, sleep=time.sleep, write=sys.stdout.write):
-                sleep(0.5)
-                write("shutdown went on")
-
-        started, json.lingering = threading.Event(), SlowToDelete()
-        background.submit(build_graphs_for_ever)
-        started.wait()
-        sys.exit(3)
-    """
-    assert "shutdown went on" in run_python(script, status=3)
