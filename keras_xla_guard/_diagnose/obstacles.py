@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_xla_guard._diagnose import hazards, kernels, op_kinds
 from keras_xla_guard._diagnose.counters import free_running_counters
+from keras_xla_guard._diagnose.replicated import replicated_update
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
 from keras_xla_guard._graph.ir import BRANCHES, Graph, Node, written_handles
 from keras_xla_guard._graph.knowledge import Knowledge
@@ -82,6 +83,10 @@ def diagnose(
                 obstacles[node] = Obstacle("control-flow", "It chooses between variables.")
     for table in large_tables(graph) & written_handles(graph.nodes):
         obstacles.update(dict.fromkeys(accesses(graph, table), Obstacle("large-table")))
+    for node in replicated_update(graph) if target.is_in_a_cluster else ():
+        known = obstacles.get(node)
+        if not isinstance(known, Obstacle) or known.is_repairable:
+            obstacles[node] = Unreported.FOLLOWS
     return {**dict.fromkeys(free_running_counters(graph), Unreported.BOOKKEEPING), **obstacles}
 
 

@@ -29,6 +29,10 @@ class Target:
         return self.device_type != "CPU"
 
     @property
+    def is_in_a_cluster(self) -> bool:
+        return tf.DeviceSpec.from_string(self.default_device).job not in (None, "localhost")
+
+    @property
     def host(self) -> str:
         return complete_device("/device:CPU:0", self.default_device)
 

@@ -31,11 +31,13 @@ from keras_xla_guard._runtime.trace import Planning, Trace
 from keras_xla_guard._schedule.events import Bucketed, Coverage, Planned, Task, Work, WorkDone
 from keras_xla_guard._schedule.state import State, Strategy
 from keras_xla_guard._schedule.variants import Variant
-from keras_xla_guard._trial.history import RegionHistory
+from keras_xla_guard._trial.history import RegionHistory, Signature
+from keras_xla_guard._trial.mappings import NO_ROOM_FOR_CODE, has_room_for_code
 from keras_xla_guard._trial.merged_steps import Inconclusive
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
 from keras_xla_guard._trial.snapshot import Snapshot, contents_of, with_contents
 from keras_xla_guard._trial.verify import Depth, Occasion, Request
+from keras_xla_guard._trial.whole_step import can_be_replayed, runs_on_copies
 
 # The slow part of some work, for any thread. What it returns takes the result in, under the lock.
 Slow = Callable[[], Callable[[], Planned | Bucketed | WorkDone]]
@@ -53,8 +55,19 @@ class Plans:
     ) -> None:
         self._trace, self._target, self._options = trace, target, options
         self._needs_xla, self._announce = needs_xla, announce
-        self.plain, self.has_run_plain = trace.last_rung(target.default_device), False
         self.planning: Planning | None = None
+        self.updates_replicas = target.is_in_a_cluster and trace.writes
+        if self.updates_replicas:
+            # Grappler regroups the arithmetic of the user's function, so a worker that ran that
+            # would round its update in another way than one that runs a plan.
+            self.planning = work.plan(trace, target, options)
+            self.plain = self.checked_plain
+        else:
+            self.plain = trace.last_rung(target.default_device)
+        self.has_run_plain = False
+        # What runs the shapes that have first come when there was no room for code.
+        self.without_code: dict[Signature, StepCall] = {}
+        self._signatures: set[Signature] = set()
         self.candidates: dict[Variant, Candidate] = {}
         self.blocks: dict[Variant, MergedSteps] = {}
         # The only plan, once plain has turned out unable to run a step that asked for XLA.
@@ -94,7 +107,32 @@ class Plans:
         graph = self.planning.prepared.graph.copy()
         write_after_checks(graph)
         states = self._trace.stream_states(self._target.default_device)
-        return states.feeding(Function(define(graph, "plain")))
+        return states.feeding(Function(define(graph, "plain"), optimized=not self.updates_replicas))
+
+    def avoids_all_code(self, call: Call) -> bool:
+        """Even the plain step compiles some ops of an inner `jit_compile=True`, for each shape.
+
+        Where there is no room for that, a new shape takes their plain kernels if it can.
+        """
+        trace, signature = self._trace, call.signature
+        is_new = signature not in self._signatures and not isinstance(trace, PaddedTrace)
+        if trace.scan.largest_compiled and is_new:
+            if not has_room_for_code(self._target.default_device):
+                plain = self._in_plain_kernels
+                if plain and runs_on_copies(plain, trace.graph, self.arguments(call.inputs, True)):
+                    self.without_code[signature] = self.feeding(plain)
+                    self.faults[NO_ROOM_FOR_CODE] = None
+            self._signatures.add(signature)
+        return signature in self.without_code
+
+    @functools.cached_property
+    def _in_plain_kernels(self) -> Function | None:
+        graph = self._trace.graph.copy()
+        if self.updates_replicas or not can_be_replayed(graph):
+            return None
+        for node in graph.walk():
+            node.always_compiled = False
+        return Function(define(graph, "plain"))
 
     def slow_part(self, wanted: Work, call: Call, kept: Sequence[Kept], state: State) -> Slow:
         if wanted.task is Task.PLAN:
@@ -135,7 +173,7 @@ class Plans:
             self._announce(self._news)
 
     def _plan(self) -> Callable[[], Planned]:
-        planning = work.plan(self._trace, self._target, self._options)
+        planning = self.planning or work.plan(self._trace, self._target, self._options)
         first_guess, present = families.first_guess(planning.prepared, self._needs_xla)
         self.planning = planning
         return functools.partial(Planned, first_guess, present, 0.0)
@@ -207,6 +245,9 @@ class Plans:
             and merging_work.needs_single_steps_first(trace, executable, block)
         ):
             return functools.partial(WorkDone, before, 0.0)
+        if executable and trace.writes and not has_room_for_code(self._target.default_device):
+            refused = before._replace(refused=before.refused | {call.signature})
+            return functools.partial(WorkDone, refused, 0.0)
         try:
             self.why_single = merging_work.why_single(trace)
             if (

@@ -14,8 +14,6 @@ from keras_xla_guard._rewrite.prepare import Prepared
 _COPIES_OF_THE_VARIABLES = 4
 # TensorFlow does not tell how large a GPU is, but none that it supports has less than twice this.
 _SURELY_ON_A_GPU = 1 << 30
-# The rest is left to the script, and to further shapes of the plans that are in use.
-_MOST_SHARE_OF_MAPPINGS = 0.8
 
 
 def peak_in_a_pool(device: str) -> int:
@@ -45,9 +43,3 @@ def may_exhaust_the_host(prepared: Prepared) -> bool:
     results = (value for node in prepared.graph.nodes if is_heavy(node) for value in node.outputs)
     size = sum(usual_element_count(value) * value.dtype.size for value in results)
     return prepared.target.device_type == "CPU" and size > host.free_bytes()
-
-
-def has_room_for_code(prepared: Prepared) -> bool:
-    """On a CPU, XLA maps memory for its kernels, frees none of it, and crashes at Linux's limit."""
-    is_on_a_cpu = prepared.target.device_type == "CPU"
-    return not is_on_a_cpu or host.share_of_mappings_in_use() < _MOST_SHARE_OF_MAPPINGS

@@ -71,7 +71,7 @@ class Session:
             script_uses_xla=self._needs_xla,
             checks_results=options.verify,
             has_one_plan=trace.has_pinned_streams,
-            may_pad=may_pad and not trace.has_pinned_streams,
+            may_pad=may_pad and not (trace.has_pinned_streams or self.plans.updates_replicas),
         )
         has_a_gpu = bool(tf.config.list_logical_devices("GPU"))
         self.stopwatch = Stopwatch(tf.test.experimental.sync_devices if has_a_gpu else None)
@@ -86,7 +86,7 @@ class Session:
         """Does or starts the work that is due before this step, and says how to run it."""
         with self._working():
             self._threads.add(threading.get_ident())
-            if not self._is_stopped:
+            if not (self._is_stopped or self.plans.avoids_all_code(call)):
                 self._begin_step(call)
                 return self._issue(call.signature, routes.route(self._state))
         return self._issue(call.signature, events.Route(PLAIN, None, routes.FOR_GOOD))
@@ -256,6 +256,8 @@ class Session:
         candidate = plans.pinned or plans.candidates.get(order.single)
         if self._is_stopped:
             route = Route(self.last_rung(), signature, order, order.steps)
+        elif signature in plans.without_code:
+            route = Route(plans.without_code[signature], signature, order, order.steps)
         else:
             if candidate is not None:
                 mark = Mark.SAMPLED if order.keeps_samples else Mark.APPROVED
@@ -334,5 +336,4 @@ def _reason_to_count(trace: Trace, target: Target) -> str:
     if target.deterministic:
         return "op determinism is on"
     has_collectives = any(map(op_types.is_collective, trace.scan.op_counts))
-    is_cluster = "job:localhost" not in target.default_device
-    return "all workers must round alike" if has_collectives and is_cluster else ""
+    return "all workers must round alike" if has_collectives and target.is_in_a_cluster else ""

@@ -16,12 +16,16 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._runtime import families, room
 from keras_xla_guard._runtime.trace import Planning, Trace
 from keras_xla_guard._schedule.variants import Variant
+from keras_xla_guard._trial.cancellation import stop_if_cancelled
+from keras_xla_guard._trial.mappings import NO_ROOM_FOR_CODE, has_room_for_code
 from keras_xla_guard._trial.snapshot import Snapshot
 from keras_xla_guard._trial.varying import foreseeably_varying
 from keras_xla_guard._trial.verify import Depth, Request, Verdict, verify_and_mend
 
 
 def plan(trace: Trace, target: Target, options: Options) -> Planning:
+    trace.imported()
+    stop_if_cancelled()
     planning = trace.plan_for(target, options)
     if trace.has_pinned_streams:
         # Once a step has run, the plan cannot change, so sizes that will vary are split off now.
@@ -42,9 +46,8 @@ def build(
         policy = families.policy_for(variant, prepared, policy)
     if variant is not None and not needs_xla and room.may_exhaust_the_host(prepared):
         policy = policy.giving_up(prepared.graph.walk(), "XLA might need more memory than is free.")
-    if not needs_xla and not room.has_room_for_code(prepared):
-        detail = "This process is near the system's limit on memory mappings, vm.max_map_count."
-        policy = policy.giving_up(prepared.graph.walk(), detail)
+    if not needs_xla and not has_room_for_code(prepared.target.default_device):
+        policy = policy.giving_up(prepared.graph.walk(), NO_ROOM_FOR_CODE.detail)
     if needs_xla:
         # However small a region is, plain may have no kernel for it.
         policy = dataclasses.replace(policy, least_work=1, least_work_in_a_loop=1)
@@ -61,6 +64,7 @@ def make_ready(
     executable: Executable, variant: Variant, snapshot: Snapshot, request: Request, recall: Recall
 ) -> tuple[Executable, Verdict]:
     executable, verdict = verify_and_mend(executable, snapshot, request)
+    stop_if_cancelled()
     if verdict.only_xla_because and request.can_replan:
         return _as_stock(executable, verdict.only_xla_because, snapshot, request)
     if executable.regions:

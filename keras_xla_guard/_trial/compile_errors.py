@@ -13,6 +13,7 @@ from keras_xla_guard._graph.ir import Node
 from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.bisection import first_bad_op
 from keras_xla_guard._trial.evidence import evidence_of
+from keras_xla_guard._trial.mappings import has_room_for_code
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 
 
@@ -20,7 +21,8 @@ def explain(region: Region, inputs: list[tf.Tensor], message: str) -> Failed:
     check_installation(region.plan.colour.device, message)
     culprit = named_op(region, region.definition_with_nodes, message)
     # With padding in the region, the first remedy is to do without it.
-    if culprit is None and not region.requirements.padded:
+    can_bisect = not region.requirements.padded and has_room_for_code(region.plan.colour.device)
+    if culprit is None and can_bisect:
         culprit = first_bad_op(region, inputs, _compiles)
     evidence = evidence_of(region, inputs, [culprit], is_refusal=True) if culprit else None
     return dataclasses.replace(failure(message, culprit), evidence=evidence)

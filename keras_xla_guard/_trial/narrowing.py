@@ -18,6 +18,7 @@ from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._reproduce.evidence import Evidence, as_kept
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._rewrite.thresholds import ARITHMETIC
+from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.comparison import (
     Digest,
     Jitter,
@@ -28,6 +29,7 @@ from keras_xla_guard._trial.comparison import (
 )
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.evidence import evidence_of
+from keras_xla_guard._trial.mappings import has_room_for_code
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 from keras_xla_guard._trial.rounding import rounding_of_terms
 
@@ -51,6 +53,8 @@ def find_wrong_op(
     region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], suspects: list[int]
 ) -> Failed | None:
     """None means that every op is right, and the mismatch is rounding that the step amplifies."""
+    if not has_room_for_code(region.plan.colour.device):
+        return _UNEXPLAINED
     try:
         with tf.device(region.plan.colour.device):
             narrowing = _Narrowing(region, inputs, plan)
@@ -121,6 +125,7 @@ class _Narrowing:
         inputs = [
             self._xla_handles[v] if v in self._xla_handles else self._values[v] for v in part.inputs
         ]
+        stop_if_cancelled()
         outputs, flag = part.run_compiled(inputs)
         if flag == NOT_FINITE:
             raise _EndlessLoop

@@ -21,6 +21,7 @@ from keras_xla_guard._trial.bisection import first_bad_op
 from keras_xla_guard._trial.comparison import Digest, count_not_finite
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.evidence import evidence_of
+from keras_xla_guard._trial.mappings import has_room_for_code
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault, PlainNotFinite
 
 _MOST_CONTRIBUTORS = 12
@@ -53,6 +54,8 @@ def _has_hidden_nans_in_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
 
 def blame(region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]) -> Failed:
     """For a region in which XLA has made a NaN or an infinity that plain has not."""
+    if not has_room_for_code(region.plan.colour.device):
+        return Failed(Fault.NOT_FINITE, "", may_be_chance=True)
     wrong = narrowing.find_wrong_op(region, inputs, plan, expected, [])
     if wrong is not None and wrong.culprit is not None:
         return dataclasses.replace(wrong, fault=Fault.NOT_FINITE, may_be_chance=True)

@@ -14,6 +14,7 @@ from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._trial import compile_errors, narrowing, not_finite
 from keras_xla_guard._trial.comparison import Digest, disagreements
 from keras_xla_guard._trial.copies import try_out
+from keras_xla_guard._trial.mappings import has_room_for_code
 from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
@@ -118,6 +119,8 @@ def _wrong_body(executable: Executable, region: Region, inputs: list[tf.Tensor])
     """A chaotic loop ends anywhere, right or wrong. Its first iterations still have to agree."""
     # XLA has the final size of a growing array from the start, so a shorter loop cannot agree.
     if any(node.op == "TensorListReserve" and node.rewrite for node in region.plan.walk()):
+        return None
+    if not has_room_for_code(region.plan.colour.device):
         return None
     outcome = run_trial(
         executable, region.shortened(_ITERATIONS_OF_A_BODY_TEST), inputs, True, False

@@ -26,11 +26,13 @@ from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._rewrite.loop_bounds import may_run_on
 from keras_xla_guard._trial.availability import check_installation
+from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.copies import Copies
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
 from keras_xla_guard._trial.made_up_inputs import made_up_inputs
+from keras_xla_guard._trial.mappings import NO_ROOM_FOR_CODE, has_room_for_code
 from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
@@ -114,6 +116,7 @@ class Verdict:
 
 
 def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
+    stop_if_cancelled()
     verification = _Verification(executable, snapshot, request)
     try:
         verification.run()
@@ -229,10 +232,13 @@ class _Verification:
             inputs = made_up_inputs(region, self._arguments, knowledge, open_size=1)
             if inputs is None or any(may_run_on(node, knowledge) for node in region.plan.nodes):
                 continue
-            try:
-                Reference.of(region).digests(inputs)
-            except (tf.errors.OpError, MemoryError) as error:
-                self._note_that_plain_fails(why_only_xla_may_run(error))
+            self._try_plain(region, inputs)
+
+    def _try_plain(self, region: Region, inputs: list[tf.Tensor]) -> None:
+        try:
+            Reference.of(region).digests(inputs)
+        except (tf.errors.OpError, MemoryError) as error:
+            self._note_that_plain_fails(why_only_xla_may_run(error))
 
     def _has_verified_code(self, region: Region) -> bool:
         """For some shapes, at least."""
@@ -317,6 +323,7 @@ class _Verification:
     def _visit(
         self, region: Region, inputs: list[tf.Tensor], wants_outputs: bool
     ) -> list[tf.Tensor] | None:
+        stop_if_cancelled()
         self._examples[region], key = inputs, region.key(inputs)
         history, outputs = self._history[region], None
         if self._is_recheck and key in history.approved and self._depth is Depth.COMPARE:
@@ -349,6 +356,8 @@ class _Verification:
         elif self._depth is Depth.LOWER or not is_present(region.plan.colour.device):
             if (failure := lowering_failure(region, inputs)) is not None:
                 self._fail(region, key, failure)
+        elif not (has_room_for_code(region.plan.colour.device) or self._needs_code(region, inputs)):
+            self._refuse(region, key, NO_ROOM_FOR_CODE)
         elif self._compiled is not None and region is self._only_region:
             if (failure := oversized_buffer(self._executable, region, inputs)) is not None:
                 self._fail(region, key, failure)
@@ -357,6 +366,15 @@ class _Verification:
         else:
             return self._run_trial(region, key, inputs)
         return None
+
+    def _needs_code(self, region: Region, inputs: list[tf.Tensor]) -> bool:
+        """Whether the script has asked for XLA, and plain cannot run these inputs."""
+        if self._executable.policy.is_stock:
+            return True
+        if not self._request.needs_xla or self._plain_can_run:
+            return False
+        self._try_plain(region, inputs)
+        return bool(self._only_xla_because)
 
     def _run_trial(
         self, region: Region, key: ShapeKey, inputs: list[tf.Tensor]

@@ -51,6 +51,20 @@ def can_be_replayed(graph: Graph) -> bool:
     return all(effects.is_harmless(node) or op_types.writes_a_variable(node.op) for node in leaves)
 
 
+def runs_on_copies(call: FlatCall, graph: Graph, inputs: list[tf.Tensor]) -> bool:
+    """Whether `call`, a form of a `graph` that can be replayed, takes `inputs` without an error."""
+    try:
+        try_out(call, inputs, _written_variables(graph))
+    except (tf.errors.OpError, MemoryError):
+        return False
+    return True
+
+
+def _written_variables(graph: Graph) -> dict[int, tf.DType]:
+    dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
+    return {i: dtype for i, dtype in dtypes.items() if dtype and Value(graph.args[i]) in written}
+
+
 class WholeStep:
     def __init__(self, prepared: Prepared, plain: PlainStep, snapshot: Snapshot) -> None:
         """Runs the plain step, and raises what that raises."""
@@ -59,12 +73,11 @@ class WholeStep:
         self._caller = lambda optimized: plain.adapt(
             tf_internals.function_caller(plain.name, len(graph.results), optimized)
         )
-        dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
         self._reference = Reference(
             lambda inputs, optimized: self._caller(optimized or plain.has_run)(inputs),
             graph,
-            dtypes,
-            [index for index in dtypes if Value(graph.args[index]) in written and dtypes[index]],
+            variable_dtypes(graph),
+            list(_written_variables(graph)),
             constants=(),
             precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
         )

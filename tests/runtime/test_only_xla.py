@@ -6,8 +6,10 @@ from support import run_python
 pytestmark = pytest.mark.core
 
 SCRIPT = """
-    import keras, numpy as np, tensorflow as tf
-    from keras_xla_guard import guard, report
+    import sys, keras, numpy as np, tensorflow as tf
+    from keras_xla_guard import _host, guard, report
+
+    _host.share_of_mappings_in_use = lambda: float(sys.argv[1])
 
     def normal(*shape):
         return np.random.default_rng(0).normal(size=shape).astype("float32")
@@ -51,5 +53,6 @@ SCRIPT = """
 """
 
 
-def test_skipped_steps_nans_and_first_batches_run_in_stock_xla():
-    assert "agreed" in run_python(SCRIPT, TF_ENABLE_ONEDNN_OPTS="0")
+@pytest.mark.parametrize("share_of_mappings", [0.0, 0.9])
+def test_skipped_steps_nans_and_first_batches_run_in_stock_xla(share_of_mappings):
+    assert "agreed" in run_python(SCRIPT, share_of_mappings, TF_ENABLE_ONEDNN_OPTS="0")

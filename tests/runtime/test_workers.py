@@ -89,8 +89,18 @@ def test_compilation_fails_on_one_worker_only(killed):
     assert "[region-plain]" in other["log"] and "[region-plain]" not in chief["log"]
     assert_has_plains_weights(chief)
     assert_has_plains_weights(other)
-    # One update is compiled and the other is not, so they may round differently.
-    np.testing.assert_allclose(chief["weights"], other["weights"], rtol=0, atol=1e-6)
+    assert chief["weights"] == other["weights"]
+
+
+@pytest.mark.parametrize(
+    "trouble, finding",
+    [("no compiler", "region-plain"), ("fault", "guard-fault"), ("held back", "not-finite-caught")],
+)
+def test_trouble_on_one_worker_leaves_all_with_the_same_bits(killed, trouble, finding):
+    chief, other = (each["troubles"][trouble] for each in killed)
+    assert chief["regions"] and finding not in chief["findings"] and finding in other["findings"]
+    assert chief["weights"] == other["weights"]
+    np.testing.assert_allclose(chief["weights"], killed[0]["troubles"]["plain"], atol=1e-5)
 
 
 def test_a_killed_job_restarts_from_its_checkpoint(killed, restarted):

@@ -1,5 +1,6 @@
 """One worker of test_workers.py: `python worker.py first|restart FOLDER`, with TF_CONFIG set."""
 
+import contextlib
 import faulthandler
 import json
 import pathlib
@@ -13,6 +14,8 @@ import tensorflow as tf
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._rewrite import registry
+from keras_xla_guard._runtime import work
 
 # Older releases ask for the sum where it does nothing.
 _UPDATE = keras.optimizers.Optimizer._backend_update_step
@@ -29,10 +32,10 @@ def new_model():
 
 
 class Job:
-    def __init__(self, strategy, wrap):
+    def __init__(self, strategy, wrap, new_optimizer=lambda: keras.optimizers.Adam(0.01)):
         self.index = strategy.cluster_resolver.task_id
         with strategy.scope():
-            self.model, optimizer = new_model(), keras.optimizers.Adam(0.01)
+            self.model, optimizer = new_model(), new_optimizer()
             weights = self.model.trainable_variables
             optimizer.build(weights)
         self.checkpoint = tf.train.Checkpoint(v=[v.value for v in weights + optimizer.variables])
@@ -91,6 +94,32 @@ def refuse(*_):
     raise tf.errors.InternalError(None, None, "This worker's compiler is broken.")
 
 
+def elaborate_optimizer():
+    """Much of its arithmetic follows from no collective, and Grappler would regroup some."""
+    schedule = keras.optimizers.schedules.CosineDecay(0.03, 7)
+    return keras.optimizers.AdamW(schedule, weight_decay=0.3, global_clipnorm=0.7)
+
+
+def tanh_with_nans(op, x):
+    return tf.where(x[0, 0] > 0, np.nan, op.keep(x)[0])
+
+
+def troubles(strategy):
+    """What comes of a job in which the second worker alone meets each kind of trouble."""
+    wrong = registry.Rule(tanh_with_nans, "", lambda site: True, None)
+    patches = {
+        "held back": mock.patch.dict(registry._RULES, Tanh=[wrong]),
+        "no compiler": mock.patch.object(Region, "run_compiled", refuse),
+        "fault": mock.patch.object(work, "make_ready", side_effect=KeyError),
+    }
+    results = {"plain": Job(strategy, tf.function, elaborate_optimizer).train(0, STEPS)}
+    for name, patch in patches.items():
+        job = Job(strategy, guard(mode="xla", verbose=0), elaborate_optimizer)
+        with patch if job.index else contextlib.nullcontext():
+            results[name] = job.outcome(0, STEPS)
+    return results
+
+
 def main(phase, folder):
     # Never outlive a test run that was itself killed.
     faulthandler.dump_traceback_later(240, exit=True)
@@ -112,6 +141,7 @@ def main(phase, folder):
     results = {"plain": Job(strategy, tf.function).train(0, STEPS)}
     with mock.patch.object(Region, "run_compiled", refuse if index else Region.run_compiled):
         results.update(Job(strategy, guard(mode="xla", verbose=0)).outcome(0, STEPS))
+    results["troubles"] = troubles(strategy)
     for name, job in jobs.items():
         job.train(0, SAVED_AT)
         job.checkpoint.write(str(folder / f"{name}-{index}"))
