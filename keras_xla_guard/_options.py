@@ -23,6 +23,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "determinism": ("auto", "relax", "keep"),
     "verify": (True, False),
     "verbose": (0, 1, 2),
+    "trace_calls": (True, False),
+    "reduce_retracing": (True, False),
 }
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
@@ -37,13 +39,14 @@ class GuardOptions(TypedDict, total=False):
     max_shapes: int
     cache_dir: str | os.PathLike[str] | None
     verbose: Literal[0, 1, 2]
+    trace_calls: bool
+    reduce_retracing: bool
 
 
 class FunctionOptions(GuardOptions, total=False):
     """A function also takes these of `tf.function`'s."""
 
     input_signature: Sequence[Any] | None
-    reduce_retracing: bool
     autograph: bool
 
 
@@ -57,6 +60,9 @@ class Options:
     max_shapes: int = 16
     cache_dir: str | None = None
     verbose: int = 1
+    # These two are for a model's direct calls, and mean what `tf.function` and its option do.
+    trace_calls: bool = False
+    reduce_retracing: bool = False
 
     @property
     def is_off(self) -> bool:
@@ -97,6 +103,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
             raise TypeError(f"Unknown option {name!r}.{hint} The options are: {', '.join(names)}.")
         if name in _CHOICES:
             _check_choice(name, value)
+    if given.get("reduce_retracing") and not given.get("trace_calls"):
+        raise TypeError(
+            "`reduce_retracing` is an option for functions, and for a model with trace_calls=True."
+        )
     cleaners: dict[str, Any] = {
         "outside": _outside,
         "max_shapes": _max_shapes,

@@ -22,11 +22,6 @@ def flat_inputs(
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
 
 
-def trace_of(function: Any, arguments: tuple[Any, ...], named: Any) -> Any:
-    """Unlike the public way, it leaves the trace to die with its function."""
-    return function._get_concrete_function_garbage_collected(*arguments, **named)
-
-
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     """Of the contents, if the handle is known to be a variable's."""
     held: Any = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())

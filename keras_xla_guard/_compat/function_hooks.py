@@ -118,11 +118,6 @@ def function_arguments(function: Any) -> dict[str, Any]:
     }
 
 
-def traces_each_shape(function: Any) -> bool:
-    is_own = has_python_source(function) and function.input_signature is None
-    return is_own and not function._reduce_retracing
-
-
 def around_tracing(function: Any, scope: Callable[[], Any], note: Callable[[Any], object]) -> None:
     """Run each later trace of `function` inside the context manager `scope()`.
 

@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from tensorflow.python.eager.record import could_possibly_record as is_recorded
-from tensorflow.python.ops import gradients_util, resource_variable_ops
-
-from keras_xla_guard._compat import keras_adapters
-
-__all__ = ["is_recorded"]
+from keras_xla_guard._compat import keras_adapters, tf_internals
 
 # What a layer leaves on its results, for later layers and for losses.
 ATTACHMENTS = ("_keras_mask", "_keras_logits")
-# Attributes that no `call` depends on, or that each call sets anew.
-UNWATCHED = frozenset(
-    """_auto_config _build_shapes_dict _called _compile_config _compile_loss _compile_metrics
-    _eval_data_handler _eval_epoch_iterator _inbound_nodes _inbound_nodes_value _init_set_name
-    _initial_epoch _initial_step _jit_compile _loss_ids _loss_tracker _losses _metrics
-    _obj_reference_counts_dict _outbound_nodes _outbound_nodes_value _run_eagerly
-    _saved_model_inputs_spec _self_tracked_trackables _self_unconditional_checkpoint_dependencies
-    _self_unconditional_dependency_names _thread_local _tracker _training_state compiled
-    compiled_loss compiled_metrics evaluate fit history loss make_generate_function
-    make_predict_function make_test_function make_train_function optimizer predict predict_function
-    steps_per_execution stop_evaluating stop_predicting stop_training test_function train_function
-    train_tf_function""".split()
-)
 
 
 class Calls:
@@ -88,17 +69,23 @@ class Calls:
         return getattr(seeds, "generator", None)
 
 
-def global_settings(model: Any) -> list[Callable[[], Any]]:
-    """Ways to read what Keras's own layers take from outside the model."""
-    backend = keras_adapters.adapter_for(model).api.backend
-    state = importlib.import_module("keras.src.backend.common.global_state")
-    # `set_random_seed` replaces the generator behind draws that name no seed.
-    generator = functools.partial(state.get_global_attribute, "global_seed_generator")
-    return [backend.floatx, backend.epsilon, generator]
+def is_recorded() -> bool:
+    """Whether a tape may be watching."""
+    return tf_internals.record.could_possibly_record()
+
+
+def runtime_settings() -> Hashable:
+    """What TensorFlow's Python reads as it makes an op, and a trace therefore fixes."""
+    is_seeded = tf_internals.global_seed() is not None
+    return is_recorded(), is_seeded, tf_internals.device_scope(), tf_internals.is_deterministic()
 
 
 def may_take_second_gradients(tensors: list[Any], variables: Any = ()) -> bool:
     """Whether nested or persistent tapes watch those, once the `variables` have been read."""
+    gradients_util, resource_variable_ops = (
+        importlib.import_module(f"tensorflow.python.ops.{name}")
+        for name in ("gradients_util", "resource_variable_ops")
+    )
     for variable in variables:
         resource_variable_ops.variable_accessed(variable)
     kinds = gradients_util.PossibleTapeGradientTypes([*tensors, *(v.handle for v in variables)])

@@ -100,20 +100,13 @@ class Shortcuts:
         except (_Irregular, AttributeError):
             return None
 
-    def bind(
-        self, args: Any, kwargs: Any, other_function: Callable[[Any, Any], Any] | None = None
-    ) -> Callable[[], Any]:
-        """The call with these arguments. If it raises, the caller clears `seen`.
-
-        `other_function` may name one that takes the call in place of this one.
-        """
+    def bind(self, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """The call with these arguments. If it raises, the caller clears `seen`."""
         if self._converts_arrays and np.ndarray in map(type, args):
             args = tuple(map(_converted, args))
         tensors: list[tf.Tensor] = []
         key = self._key(args, kwargs, tensors)
         shortcut = self._known.get(key)
-        if shortcut is None and other_function and (other := other_function(args, kwargs)):
-            return functools.partial(other, *args, **kwargs)
         # A tensor that is passed twice could stand for either place.
         if key in self.seen and key not in self._known and _are_distinct(tensors):
             shortcut = self._known[key] = self._find(args, kwargs, tensors)

@@ -66,6 +66,8 @@ def guard(target: Any = _NOT_GIVEN, /, **options: Any) -> Any:
         functions.guard_function(target.function, parsed, {})
     else:
         functions.check_is_function(target, "guard")
+        if parsed.trace_calls:
+            raise TypeError("`trace_calls` is an option for models. A function is always traced.")
         return functions.guard_function(target, parsed, tracing)
     return target
 

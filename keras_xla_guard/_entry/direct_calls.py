@@ -1,4 +1,4 @@
-"""Takes over a guarded model's `model(x)`, once that pays and where the script cannot tell.
+"""Takes over a guarded model's `model(x)`: unasked if it is transparent, or on the user's word.
 
 It stands in for the model's `call`. So Keras's `__call__` still converts and checks the inputs,
 clears the losses and passes masks on, and the model keeps its class.
@@ -6,24 +6,24 @@ clears the losses and passes masks on, and the model keeps its class.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import keras_calls, tf_internals
-from keras_xla_guard._entry import functions
-from keras_xla_guard._entry.open_sizes import NeedsExactSizes, Shapes, fits, opened
-from keras_xla_guard._entry.traced_call import StaysEager, TracedCall
+from keras_xla_guard._compat import keras_calls, keras_internals, tf_internals
+from keras_xla_guard._entry import call_arguments, functions
+from keras_xla_guard._entry.call_arguments import Shapes
+from keras_xla_guard._entry.checked_call import UNDER_A_TAPE, CheckedCall
+from keras_xla_guard._entry.traced_call import StaysEager, Tensors, TracedCall
 from keras_xla_guard._faults import contain
-from keras_xla_guard._keras.layer_state import LayerState
-from keras_xla_guard._keras.python_code import HasPythonState
+from keras_xla_guard._keras.transparency import Fingerprint, Opaque
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
@@ -33,27 +33,31 @@ from keras_xla_guard._schedule.state import Strategy
 
 _MOST_KINDS = 64
 _IMPORTED_AT = time.perf_counter()
-_UNDER_A_TAPE = (
-    "With several results, an added loss, or a nested or persistent tape, a trace would give zeros "
-    "for the gradients that are None."
-)
+Run = Callable[[], Any]
 
 
 @dataclasses.dataclass
 class _Kind:
-    """The calls that differ only in the sizes and values of their tensors."""
+    """The calls that differ only in their tensors' values, and in sizes that are declared open."""
 
     eager: EagerCalls
-    is_recorded: bool
-    seen: Shapes | None = None
-    traces: list[TracedCall] = dataclasses.field(default_factory=list)
-    # Where the code needs its sizes, each shape has to earn its own trace.
-    by_shapes: dict[Shapes, EagerCalls] | None = None
+    seen: Shapes
+    checked: list[CheckedCall] = dataclasses.field(default_factory=list)
+    # Those that the user has asked for.
+    traced: list[TracedCall] = dataclasses.field(default_factory=list)
     stays_eager: bool = False
 
 
-class _Irregular(Exception):
-    """An argument is something that a trace could not take as the eager call does."""
+@dataclasses.dataclass
+class _Call:
+    model: Any
+    args: Any
+    kwargs: Any
+    tensors: Tensors
+    shapes: Shapes
+
+    def eager(self) -> Any:
+        return type(self.model).call(self.model, *self.args, **self.kwargs)
 
 
 def guarded_call(model: Any, guard: GuardedFunction) -> Any:
@@ -65,7 +69,7 @@ def guarded_call(model: Any, guard: GuardedFunction) -> Any:
             if tf.executing_eagerly() and (run := calls.prepare(self, args, kwargs)):
                 return lambda *args, **kwargs: run()
         except Exception as error:
-            calls.is_off = True
+            calls.has_faulted = True
             contain(error, guard.note)
         return types.MethodType(type(self).call, self)
 
@@ -81,136 +85,171 @@ def guarded_call(model: Any, guard: GuardedFunction) -> Any:
 
 class _DirectCalls:
     def __init__(self, model: Any, guard: GuardedFunction) -> None:
-        self._calls, self._guard, self.is_off = keras_calls.Calls(model), guard, False
+        self._calls, self._guard = keras_calls.Calls(model), guard
+        self.has_faulted = self._is_opaque = False
         self._kinds: dict[Hashable, _Kind] = {}
-        self._state: LayerState | None = None
+        self._declared: Shapes | None = None
+        # What the model held when its checked traces were made.
+        self._fingerprint: Fingerprint | None = None
         self._lock = threading.RLock()
 
-    def prepare(self, model: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    def prepare(self, model: Any, args: Any, kwargs: Any) -> Run | None:
         """The call to make, or None for the model's own."""
-        context, tensors, inherited = self._calls.context(model), list[tf.Tensor](), list[Any]()
-        if self.is_off or context is None or self._guard.options.is_off or not _is_ordinary():
+        options = self._guard.options
+        if self.has_faulted or (self._is_opaque and not options.trace_calls) or options.is_off:
+            return None
+        context, tensors, inherited = self._calls.context(model), Tensors(), Tensors()
+        if context is None or not _is_ordinary():
             return None
         try:
-            key = (
-                (_described(context, inherited), _described((args, kwargs), tensors)),
-                keras_calls.is_recorded(),
-                tf_internals.global_seed() is None,
-            )
-        except _Irregular:
+            arguments = call_arguments.described((args, kwargs), tensors, options.trace_calls)
+            context = call_arguments.described(context, inherited)
+        except call_arguments.Irregular:
             return None
-        if key not in self._kinds and len(self._kinds) >= _MOST_KINDS:
-            self._kinds = {key: each for key, each in self._kinds.items() if each.traces}
-        kind = self._kinds.get(key)
-        kind = kind or self._kinds.setdefault(
-            key, _Kind(EagerCalls.of_a_model(len(keras_calls.layers_of(model))), key[1])
-        )
-        if kind.stays_eager or inherited:
+        call = _Call(model, args, kwargs, tensors, tuple(map(tf_internals.shape_tuple, tensors)))
+        kind = None if inherited else self._kind_of(call, (arguments, context))
+        if kind is None:
             return None
-        shapes = tuple(map(tf_internals.shape_tuple, tensors))
-        eager = functools.partial(type(model).call, model, *args, **kwargs)
-        for traced in kind.traces:
-            if (traced.shapes == shapes or fits(shapes, traced.shapes)) and self._is_unchanged():
-                is_nested = kind.is_recorded and traced.meets_second_gradients(tensors)
-                return None if is_nested else functools.partial(_run, traced, tensors, eager)
-        kind.seen = opened([shapes, kind.seen or shapes])
-        count = kind.eager
-        if kind.by_shapes is not None and len(kind.by_shapes) < _MOST_KINDS:
-            count = kind.by_shapes.setdefault(shapes, EagerCalls(count.cost, count.most_saved))
-        elif kind.by_shapes is not None and (count := kind.by_shapes.get(shapes)) is None:  # type: ignore[assignment]
-            return None
-        if not has_earned_a_trace(count, self._guard.options):
-            return functools.partial(counted, eager, count)
-        count.start_again()
-        return functools.partial(self._take_over, model, kind, (args, kwargs), tensors, eager)
+        return self._as_asked(call, kind) if options.trace_calls else self._unasked(call, kind)
 
-    def _is_unchanged(self) -> bool:
-        state = self._state
-        if state is not None and state.changed_layer() is None:
+    def _kind_of(self, call: _Call, arguments: Hashable) -> _Kind | None:
+        if self._declared is None:
+            inputs = tf.nest.flatten(keras_internals.symbolic_inputs(call.model))
+            self._declared = tuple(tuple(each.shape) for each in inputs if each is not None)
+        is_open = self._guard.options.reduce_retracing
+        sizes = None if is_open else call_arguments.fixed_sizes(call.shapes, self._declared)
+        key = arguments, sizes, keras_calls.runtime_settings()
+        if (kind := self._kinds.get(key)) is not None:
+            return kind
+        if len(self._kinds) >= _MOST_KINDS:
+            kinds = self._kinds.items()
+            self._kinds = {key: each for key, each in kinds if each.checked or each.traced}
+        if len(self._kinds) >= _MOST_KINDS:
+            return None
+        eager = EagerCalls.of_a_model(len(keras_calls.layers_of(call.model)))
+        return self._kinds.setdefault(key, _Kind(eager, call.shapes))
+
+    def _as_asked(self, call: _Call, kind: _Kind) -> Run | None:
+        """As `tf.function` would: at once, and whatever the model's Python does later."""
+        if not (kind.stays_eager or any(_takes(each, call) for each in kind.traced)):
+            kind.seen = call_arguments.opened([call.shapes, kind.seen])
+            with self._working(kind):
+                layers = keras_calls.layers_of(call.model)
+                kind.traced = [*kind.traced, self._trace(call, kind, layers, autograph=True)]
+        traced = next((each for each in kind.traced if _takes(each, call)), None)
+        return functools.partial(traced, call.tensors) if traced else None
+
+    def _unasked(self, call: _Call, kind: _Kind) -> Run | None:
+        for checked in kind.checked:
+            if _takes(checked.traced, call) and self._is_unchanged(call.model):
+                if checked.meets_second_gradients(call.tensors):
+                    return None
+                if checked.is_due_for_a_check(call.shapes):
+                    compare = checked.start_check(call.tensors, call.shapes)
+                    return functools.partial(self._check, call, kind, checked, compare)
+                return functools.partial(checked.run, call.tensors, call.eager)
+        if kind.stays_eager:
+            return None
+        kind.seen = call_arguments.opened([call.shapes, kind.seen])
+        if not has_earned_a_trace(kind.eager, self._guard.options):
+            return functools.partial(counted, call.eager, kind.eager)
+        kind.eager.start_again()
+        return functools.partial(self._take_over, call, kind)
+
+    def _is_unchanged(self, model: Any) -> bool:
+        """If the model has changed, its traces are dropped, and have to be earned anew."""
+        before = self._fingerprint
+        if before is not None and before.holds():
             return True
-        self._state = None
-        for kind in list(self._kinds.values()):
-            for count in [kind.eager, *(kind.by_shapes or {}).values()] if kind.traces else ():
-                count.start_again(was_in_vain=True)
-            kind.traces = []
-        return False
+        with self._lock, tf_internals.unobserved():
+            self._fingerprint = None
+            try:
+                self._fingerprint = Fingerprint(model)
+            except Opaque as reason:
+                self._is_opaque, layer = True, reason.layer or model
+                self._note(StaysEager(f"It {reason}.", layer.name))
+            if before and self._fingerprint and self._fingerprint.is_same(before):
+                return True
+            for kind in list(self._kinds.values()):
+                kind.eager.start_again(was_in_vain=bool(kind.checked))
+                kind.checked = []
+            return False
 
-    def _take_over(
-        self, model: Any, kind: _Kind, arguments: Any, tensors: list[tf.Tensor], eager: Any
-    ) -> Any:
-        """This call is still eager. It shows whether layers change, and what a trace must give."""
-        start = time.perf_counter()
-        self._contained(kind, functools.partial(self._look_at_layers, model))
-        looking = time.perf_counter() - start
+    def _take_over(self, call: _Call, kind: _Kind) -> Any:
+        """This call is still eager. It shows whether calls change the layers, as a first may."""
+        with self._working(kind):
+            self._is_unchanged(call.model)
         with self._calls.keeping_the_context():
-            outputs = eager()
-        start = time.perf_counter()
+            outputs = call.eager()
         results = [each for each in tf.nest.flatten(outputs) if isinstance(each, tf.Tensor)]
+        is_recorded = keras_calls.is_recorded()
         is_nested = keras_calls.may_take_second_gradients(results)
-        if not kind.stays_eager:
-            self._contained(
-                kind,
-                functools.partial(self._trace, model, kind, arguments, tensors, outputs, is_nested),
-            )
-        LEDGER.lost += looking + time.perf_counter() - start
+        with self._working(kind):
+            if self._fingerprint is None or not self._is_unchanged(call.model):
+                kind.eager.start_again(was_in_vain=True)
+            elif is_nested:
+                raise StaysEager(UNDER_A_TAPE)
+            else:
+                trace = functools.partial(self._trace, call, kind, self._fingerprint.layers, False)
+                checked = CheckedCall(trace, self._calls, is_recorded)
+                if not self._is_unchanged(call.model):
+                    raise StaysEager("A layer changes one of its attributes when it is traced.")
+                kind.checked = [*kind.checked, checked]
         return outputs
 
-    def _contained(self, kind: _Kind, work: Callable[[], None]) -> None:
+    def _check(
+        self, call: _Call, kind: _Kind, checked: CheckedCall, compare: Callable[[Any], None]
+    ) -> Any:
+        outputs = call.eager()
+        with self._working(kind):
+            try:
+                compare(outputs)
+            except StaysEager:
+                kind.checked = [each for each in kind.checked if each is not checked]
+                raise
+        return outputs
+
+    def _trace(self, call: _Call, kind: _Kind, layers: list[Any], autograph: bool) -> TracedCall:
+        model = call.model
+        template = call_arguments.replaced(
+            (call.args, call.kwargs), lambda: call_arguments.PLACEHOLDER
+        )
+
+        def on_tensors(given: Tensors) -> Any:
+            args, kwargs = call_arguments.replaced(template, iter(given).__next__)
+            method = tf_internals.converted_by_autograph(types.MethodType(type(model).call, model))
+            return method(*args, **kwargs)
+
+        pairs = zip(kind.seen, call.tensors, strict=True)
+        specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in pairs]
+        attach = functools.partial(functions.attach, guard=self._guard)
+        return TracedCall(on_tensors, layers, self._calls, specs, attach, autograph)
+
+    @contextlib.contextmanager
+    def _working(self, kind: _Kind) -> Iterator[None]:
+        """Whatever goes wrong in here costs only speed."""
+        start = time.perf_counter()
         try:
             with self._lock, tf_internals.unobserved():
-                work()
-        except (HasPythonState, StaysEager) as reason:
+                yield
+        except StaysEager as reason:
             kind.stays_eager = True
-            self._guard.note(Finding("call-eager", detail=str(reason)))
-        except NeedsExactSizes as reason:
-            kind.by_shapes = {}
-            self._guard.note(Finding("traced-for-each-shape", detail=str(reason)))
+            self._note(reason)
         except Exception as error:
-            self.is_off = kind.stays_eager = True
+            self.has_faulted = kind.stays_eager = True
             contain(error, self._guard.note)
+        LEDGER.lost += time.perf_counter() - start
 
-    def _look_at_layers(self, model: Any) -> None:
-        if not self._is_unchanged():
-            self._state = LayerState(model)
+    def _note(self, reason: StaysEager) -> None:
+        who = f"the layer {reason.layer!r}" if reason.layer else "the model"
+        detail = f"Calls stay eager because of {who}. {reason}"
+        if not self._guard.options.trace_calls:
+            detail += " guard(model, trace_calls=True) would trace them as tf.function does."
+        self._guard.note(Finding("call-eager", layer=reason.layer, detail=detail))
 
-    def _refuse_changes(self) -> LayerState:
-        assert self._state is not None
-        if (layer := self._state.changed_layer()) is not None:
-            raise StaysEager(f"The layer {layer.name!r} changes one of its attributes in a call.")
-        return self._state
 
-    def _trace(
-        self,
-        model: Any,
-        kind: _Kind,
-        arguments: Any,
-        tensors: list[tf.Tensor],
-        outputs: Any,
-        is_nested: bool,
-    ) -> None:
-        layers = self._refuse_changes().layers
-        if is_nested:
-            raise StaysEager(_UNDER_A_TAPE)
-        shapes = (
-            kind.seen if kind.by_shapes is None and kind.seen else [each.shape for each in tensors]
-        )
-        template = _replaced(arguments, lambda: _TENSOR)
-
-        def call(given: list[tf.Tensor]) -> Any:
-            args, kwargs = _replaced(template, iter(given).__next__)
-            return type(model).call(model, *args, **kwargs)
-
-        specs = [
-            tf.TensorSpec(shape, each.dtype) for shape, each in zip(shapes, tensors, strict=True)
-        ]
-        attach = functools.partial(functions.attach, guard=self._guard)
-        traced = TracedCall(call, layers, self._calls, specs, attach)
-        self._refuse_changes()
-        if kind.is_recorded and not traced.keeps_unused_gradients_none:
-            raise StaysEager(_UNDER_A_TAPE)
-        if not traced.agrees_with(outputs, tensors):
-            raise StaysEager("Its trace gives other results than its eager call.")
-        kind.traces = [*kind.traces, traced]
+def _takes(traced: TracedCall, call: _Call) -> bool:
+    return call_arguments.fits(call.shapes, traced.shapes)
 
 
 def _is_ordinary() -> bool:
@@ -224,52 +263,8 @@ def has_earned_a_trace(count: EagerCalls, options: Options) -> bool:
     return count.have_earned_a_trace(LEDGER, strategy, time.perf_counter() - _IMPORTED_AT)
 
 
-def counted(eager: Callable[[], Any], count: EagerCalls) -> Any:
+def counted(eager: Run, count: EagerCalls) -> Any:
     start = time.perf_counter()
     outputs = eager()
     count.record(time.perf_counter() - start, LEDGER)
     return outputs
-
-
-def _run(traced: TracedCall, tensors: list[tf.Tensor], eager: Callable[[], Any]) -> Any:
-    try:
-        return traced(tensors)
-    except tf.errors.OpError:
-        if traced.writes:
-            raise
-    return eager()  # It words the error as the script knows it.
-
-
-# Stands for a tensor, so that a trace does not keep its first batch.
-_TENSOR = object()
-
-
-def _is_a_tensor(value: Any) -> bool:
-    is_an_array = type(value) is np.ndarray and value.dtype.kind in "biuf"
-    return isinstance(value, tf.Tensor) or is_an_array or value is _TENSOR
-
-
-def _described(value: Any, tensors: list[tf.Tensor]) -> Hashable:
-    """All that selects a trace but the sizes. The tensors are appended to `tensors`."""
-    kind: Any = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return kind, value
-    if kind in (tuple, list):
-        return kind, *[_described(each, tensors) for each in value]
-    if _is_a_tensor(value):
-        if any(getattr(value, name, None) is not None for name in keras_calls.ATTACHMENTS):
-            raise _Irregular
-        tensors.append(tensor := tf.constant(value) if kind is np.ndarray else value)
-        return tensor.dtype, len(tf_internals.shape_tuple(tensor))
-    if isinstance(value, Mapping) and all(type(name) is str for name in value):
-        return kind, *[(name, _described(each, tensors)) for name, each in value.items()]
-    raise _Irregular
-
-
-def _replaced(value: Any, new: Callable[[], Any]) -> Any:
-    """With `new()` for each tensor, in the order of `_described`."""
-    if type(value) in (tuple, list):
-        return type(value)([_replaced(each, new) for each in value])
-    if isinstance(value, Mapping):
-        return type(value)({name: _replaced(each, new) for name, each in value.items()})  # type: ignore[call-arg]
-    return new() if _is_a_tensor(value) else value

@@ -15,7 +15,6 @@ import tensorflow as tf
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
-from keras_xla_guard._entry.open_sizes import OpenTraces
 from keras_xla_guard._faults import RefusedModel, contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -42,7 +41,9 @@ def shortcuts_of(function: Any) -> Shortcuts | None:
 
 def take_tracing_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """Removes those of `tf.function` from `options`, and returns them."""
-    names = ("input_signature", "reduce_retracing", "autograph")
+    names = ["input_signature", "autograph"]
+    if not options.get("trace_calls"):
+        names.append("reduce_retracing")
     return {name: options.pop(name) for name in names if name in options}
 
 
@@ -73,9 +74,7 @@ def step_of(function: Any) -> Step:
     return Step(StepKind.FUNCTION, name, unguarded)
 
 
-def guard_function(
-    function: Any, options: Options, tracing: dict[str, Any], opens_sizes: bool = True
-) -> Any:
+def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     guard = guard_of(function)
     if guard is not None and not tracing and (shortcuts_of(function) or options.mode == "auto"):
@@ -93,14 +92,12 @@ def guard_function(
         function = function.python_function
     elif isinstance(function, tf.types.experimental.Callable):
         function = _calling(function)
-    return _new_function(function, tracing, step, options, opens_sizes)
+    return _new_function(function, tracing, step, options)
 
 
-def _new_function(
-    function: Any, tracing: dict[str, Any], step: Step, options: Options, opens_sizes: bool = True
-) -> Any:
+def _new_function(function: Any, tracing: dict[str, Any], step: Step, options: Options) -> Any:
     guarded, guard = tf.function(function, **tracing), GuardedFunction(step, options)
-    attach(guarded, guard, opens_sizes=opens_sizes)
+    attach(guarded, guard)
     function_hooks.copy_as(guarded, _new_function, lambda: (function, tracing, step, guard.options))
     return guarded
 
@@ -116,18 +113,17 @@ def attach(
     function: Any,
     guard: GuardedFunction,
     scope: Scope = contextlib.nullcontext,
-    opens_sizes: bool = False,
 ) -> Any:
     """Hook this one `tf.function` object, and the copies that TensorFlow makes of it.
 
     Its traces are made inside `scope()`. Returns its shortcuts, or None if it cannot be hooked.
     """
     if guard_of(function) is None or shortcuts_of(function) is None:
-        _hook(function, guard, scope, opens_sizes)
+        _hook(function, guard, scope)
     return shortcuts_of(function)
 
 
-def _hook(function: Any, guard: GuardedFunction, scope: Scope, opens_sizes: bool) -> None:
+def _hook(function: Any, guard: GuardedFunction, scope: Scope) -> None:
     setattr(function, _GUARD, guard)
     if tf_internals.MISSING:
         guard.note(Finding("not-applicable", detail=unsupported_situation()))
@@ -140,17 +136,10 @@ def _hook(function: Any, guard: GuardedFunction, scope: Scope, opens_sizes: bool
             function, functools.partial(_tracing, guard, scope), guard.note
         )
         shortcuts = Shortcuts(function)
-        opener = None
-        if opens_sizes and function_hooks.traces_each_shape(function):
-            opener = OpenTraces(function, functools.partial(attach, guard=guard), guard.note)
-        function_hooks.around_calls(
-            function, functools.partial(_watching, guard, shortcuts, opener)
-        )
+        function_hooks.around_calls(function, functools.partial(_watching, guard, shortcuts))
         function_hooks.on_each_trace(function, hook(lambda _: shortcuts.forget()))
         function_hooks.on_each_trace(function, hook(functools.partial(_redirect, guard, False)))
-        function_hooks.on_each_method(
-            function, hook(lambda m: attach(m, guard.for_one_object(), opens_sizes=opens_sizes))
-        )
+        function_hooks.on_each_method(function, hook(lambda m: attach(m, guard.for_one_object())))
         function_hooks.on_each_clone(function, hook(functools.partial(attach, guard=guard)))
         setattr(function, _SHORTCUTS, shortcuts)
         if guard.step.unguarded is Unguarded.XLA:
@@ -197,7 +186,6 @@ def _tracing(guard: GuardedFunction, scope: Scope) -> Iterator[None]:
 def _watching(
     guard: GuardedFunction,
     shortcuts: Shortcuts,
-    opener: OpenTraces | None,
     call: Callable[..., Any],
 ) -> Callable[..., Any]:
     def watched_call(*args: Any, **kwargs: Any) -> Any:
@@ -206,7 +194,7 @@ def _watching(
             if not tf.executing_eagerly():
                 scope = _scope_inside_another_function(guard)
             elif not guard.options.is_off:
-                run = shortcuts.bind(args, kwargs, opener.function_for if opener else None)
+                run = shortcuts.bind(args, kwargs)
         except Exception as error:
             contain(error, guard.note)
         try:

@@ -185,7 +185,7 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
             method = methods.guarded_method(model, name, state.applies_to, state.general.note)
             object.__setattr__(model, name, method)
     if CALL in steps and CALL not in vars(model) and not unsupported_situation(model):
-        call = Step(StepKind.CALL, CALL, layer_names=keras_internals.layer_names(model))
+        call = Step(StepKind.CALL, CALL, Unguarded.EAGER, keras_internals.layer_names(model))
         guard = state.steps[CALL] = GuardedFunction(call, state.options, state.defects)
         object.__setattr__(model, CALL, direct_calls.guarded_call(model, guard))
     if state.options != options:

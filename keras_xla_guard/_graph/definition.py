@@ -45,6 +45,8 @@ class Definition:
     result_dtypes: tuple[tf.DType, ...]
     # By written name, which is how an error message refers to a node.
     nodes: Mapping[str, Node]
+    # Whether Grappler has to leave it alone.
+    is_as_written: bool = False
 
     @property
     def name(self) -> str:
@@ -57,6 +59,7 @@ class Definition:
         after: Sequence[Node] = (),
         optimized: bool = True,
     ) -> Node:
+        optimized = optimized and not self.is_as_written
         node = call_node(builder, self.name, inputs, self.result_dtypes, after, optimized)
         if self.form.is_compiled:
             node.set_attr(attributes.MUST_COMPILE, encode("bool", True))
@@ -84,7 +87,7 @@ def define(graph: Graph, label: str, form: Form = Form.INLINABLE, setting: str =
     flags = [] if form is Form.INLINABLE else [attributes.NO_INLINING, attributes.NO_SPECIALIZING]
     writer.function(graph, label, flags + [attributes.MUST_COMPILE] * form.is_compiled)
     dtypes = tuple(value.dtype for value in graph.results)
-    return Definition(tuple(writer.protos), form, dtypes, writer.nodes)
+    return Definition(tuple(writer.protos), form, dtypes, writer.nodes, graph.is_as_written)
 
 
 class _Writer:

@@ -29,7 +29,9 @@ class Function:
             tf_internals.add_function(proto)
             registered.append(proto.signature.name)
         count = len(definition.result_dtypes)
-        self.call = tf_internals.function_caller(self.name, count, optimized)
+        self.call = tf_internals.function_caller(
+            self.name, count, optimized and not definition.is_as_written
+        )
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return self.call(inputs)

@@ -78,6 +78,8 @@ class Node:
     rule: str = ""
     # A threshold depends on its result, so XLA has to round it as the plain kernel does.
     is_exact: bool = False
+    # The script runs it eagerly, so neither Grappler nor XLA may regroup its arithmetic.
+    is_as_written: bool = False
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
@@ -145,6 +147,7 @@ class Node:
             id=self.id,
             rule=self.rule,
             is_exact=self.is_exact,
+            is_as_written=self.is_as_written,
         )
 
     def moved(self, value_of: Callable[[Value], Value], controls: list[Node]) -> Node:
@@ -176,6 +179,10 @@ class Graph:
     args: list[Node]
     nodes: list[Node]
     results: list[Value]
+
+    @property
+    def is_as_written(self) -> bool:
+        return any(node.is_as_written for node in self.nodes)
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of loop and branch bodies included."""

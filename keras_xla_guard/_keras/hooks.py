@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-import types
+import inspect
 from typing import Any, NamedTuple
 
-from keras_xla_guard._compat.keras_adapters import Callback
+from keras_xla_guard._keras import transparency
 
 
 class Need(enum.IntEnum):
@@ -35,7 +35,7 @@ _HOOKS = """on_batch_begin on_batch_end on_epoch_begin on_epoch_end on_predict_b
 def policy_for(callbacks: Any, mode: str, api: Any) -> Policy:
     """For a `CallbackList`, in the loop that `mode` names. `api` is its Keras's `callbacks`."""
     names = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
-    if not all(_is_written_in(getattr(type(callbacks), name), api.CallbackList) for name in names):
+    if not transparency.is_keras_own(callbacks):
         return Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
     # A training hook calls its older name by default.
     names += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
@@ -45,13 +45,16 @@ def policy_for(callbacks: Any, mode: str, api: Any) -> Policy:
 
 
 def _need_of(callback: Any, names: list[str], api: Any) -> Need:
-    hooks, kind = [getattr(callback, name, None) for name in names], type(callback)
-    if all(_is_written_in(hook, api.Callback, Callback.__base__) for hook in hooks):
+    if _are_empty(callback, names):
         return Need.NOTHING
-    if not all(_is_written_in(hook, api.Callback, kind) for hook in hooks):
+    if not transparency.is_keras_own(callback):
         return Need.SINGLE_STEPS
-    if kind in (api.ModelCheckpoint, api.BackupAndRestore) and callback.save_freq == "epoch":
+    kind = type(callback)
+    if kind is api.ModelCheckpoint and callback.save_freq == "epoch":
         return Need.NOTHING
+    if kind is api.BackupAndRestore and callback.save_freq == "epoch":
+        # Keras 2's also notes the number of each batch, and looks for a notice of preemption.
+        return Need.NOTHING if _are_empty(callback, names[:1]) else Need.SINGLE_STEPS
     if kind is api.ProgbarLogger:
         return Need.SHOWS_LOGS
     if kind is api.TerminateOnNaN or (kind is api.TensorBoard and _only_writes_logs(callback)):
@@ -69,7 +72,7 @@ def epochs_sure_to_run(callbacks: Any, planned: int, api: Any) -> int:
     """How many of the `planned` epochs no callback can cut off, the running one included."""
     sure = planned
     for callback in callbacks.callbacks:
-        if type(callback) is api.EarlyStopping:
+        if type(callback) is api.EarlyStopping and transparency.is_keras_own(callback):
             sure = min(sure, max(callback.patience - getattr(callback, "wait", 0), 1))
         elif not _is_known_not_to_stop(callback, api):
             sure = min(sure, 1)
@@ -78,15 +81,18 @@ def epochs_sure_to_run(callbacks: Any, planned: int, api: Any) -> int:
 
 def _is_known_not_to_stop(callback: Any, api: Any) -> bool:
     """Keras's own callbacks end a job only if it has failed. Any other code might at any time."""
-    kind = type(callback)
-    own = kind.__mro__[:-1] if getattr(api, kind.__name__, None) is kind else ()
-    hooks = (getattr(callback, name, None) for name in _HOOKS)
-    is_plain = all(_is_written_in(hook, api.Callback, Callback.__base__, *own) for hook in hooks)
-    return is_plain and kind is not api.LambdaCallback
+    is_keras_own = transparency.is_keras_own(callback) and type(callback) is not api.LambdaCallback
+    return is_keras_own or _are_empty(callback, _HOOKS)
 
 
-def _is_written_in(method: Any, *classes: Any) -> bool:
-    """False also for a method that was patched onto one of those classes, or wrapped in a proxy."""
-    function = method.__func__ if type(method) is types.MethodType else method
-    module = function.__globals__.get("__name__") if type(function) is types.FunctionType else None
-    return any(module == each.__module__ for each in classes)
+def _are_empty(callback: Any, names: list[str]) -> bool:
+    """Whether those hooks are the ones of Keras's base class, which do nothing."""
+    if type(callback).__getattribute__ is not object.__getattribute__:
+        return False
+    hooks = (inspect.getattr_static(callback, name, None) for name in names)
+    return all(_is_keras_hook(hook, "Callback") for hook in hooks)
+
+
+def _is_keras_hook(function: Any, class_name: str) -> bool:
+    is_keras = transparency.is_keras_function(function)
+    return is_keras and function.__qualname__.partition(".")[0] == class_name

@@ -79,8 +79,9 @@ class Job:
         self._hooks = {name: functools.partial(timed, getattr(callbacks, name)) for name in ours}
         self._begin, self._end = (self._hooks[name] for name in itertools.islice(ours, 2))
         self._is_patched = not vars(callbacks).keys().isdisjoint(itertools.islice(ours, 2))
-        self._async_flag = f"_async_{mode}"
-        self._restore = {name: vars(callbacks).get(name) for name in (*ours, self._async_flag)}
+        # Keras 3 hands each batch to another thread, and Keras 2 times the hooks against the step.
+        self._flags = f"_async_{mode}", "_check_timing"
+        self._restore = {name: vars(callbacks).get(name) for name in (*ours, *self._flags)}
         vars(callbacks).update(ours)
 
     def read(self, batches: Batches | None) -> None:
@@ -174,9 +175,9 @@ class Job:
         if self._is_patched:
             self.policy = Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
         self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
-        if self._restore.get(self._async_flag):
-            # Handing each batch to another thread takes longer than a small model's step.
-            setattr(callbacks, self._async_flag, self.policy.need is Need.SINGLE_STEPS)
+        for flag in filter(self._restore.get, self._flags):
+            # Neither suits hooks that get the logs of several steps at once.
+            setattr(callbacks, flag, self.policy.need is Need.SINGLE_STEPS)
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:
         if self.policy.need >= Need.READS_LOGS:

@@ -98,10 +98,12 @@ def _note_first_data(call: Call, data: Any) -> None:
 
 @functools.cache
 def _noting_lists(module: Any) -> Any:
-    class CallbackList(module.CallbackList):  # type: ignore[misc, name-defined]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            _calls.stack[-1].callbacks = self
+    class CallbackList:
+        """Makes Keras's own list, and notes it."""
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            made = _calls.stack[-1].callbacks = module.CallbackList(*args, **kwargs)
+            return made
 
     return types.SimpleNamespace(CallbackList=CallbackList)
 

@@ -259,16 +259,16 @@ KINDS = {
     "traced-for-each-shape": Kind(
         "note",
         "The function is traced again for each shape",
-        "The guard leaves changing sizes open only where one trace is right for all of them.",
+        "One trace may not be right for every size, so sizes stay open only on your word.",
         "Kept a trace for each shape, as tf.function does.",
-        f"{_NOTHING} With tf.shape(x) in place of x.shape, one trace can serve every size.",
+        "Pass reduce_retracing=True, or an input_signature with None for the sizes that change.",
     ),
     "call-eager": Kind(
         "note",
         "Direct calls of the model run eagerly",
         "A trace runs Python code only once, and this model might not give the same that way.",
         "Made the eager call, as the script does without the guard.",
-        f"{_NOTHING} To accept a trace, call the model inside a function under @guard.",
+        f"{_NOTHING} If the model is right under tf.function, pass trace_calls=True.",
     ),
     "shape-limit": Kind(
         "plain",

@@ -77,7 +77,7 @@ def prepare(traced: Graph, target: Target) -> Prepared:
 def _mark_thresholds(graph: Graph) -> set[Node]:
     """Marks the ops that must round as plain does. Returns those that only its kernel can."""
     found = find_thresholds(graph)
-    if found.exact or found.need_plain_kernel:
+    if (found.exact or found.need_plain_kernel) and not graph.is_as_written:
         for inner in list(graph.graphs()):
             regroup_as_plain_does(inner, found.feeding)
         found = find_thresholds(graph)

@@ -19,7 +19,7 @@ from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._faults import contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
-from keras_xla_guard._report.functions import FunctionReport
+from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._report.time_spent import TimeSpent
 from keras_xla_guard._runtime import reports, user_errors
@@ -28,9 +28,9 @@ from keras_xla_guard._runtime.event_log import EventLog
 from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.priorities import Priorities
-from keras_xla_guard._runtime.routes import HeldBack, LeftInputs, Route, StepCall
+from keras_xla_guard._runtime.routes import HeldBack, HeldBackCall, LeftInputs, Route, StepCall
 from keras_xla_guard._runtime.session import Session
-from keras_xla_guard._runtime.step import Call, Step, Upcoming
+from keras_xla_guard._runtime.step import Call, Step, Unguarded, Upcoming
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import TooLargeError, Trace, current_target
 from keras_xla_guard._schedule.events import BatchRefused, JobEnded, Outlook, Priority
@@ -235,7 +235,12 @@ class GuardedFunction:
                 self.note(Finding("not-applicable", detail=reason))
                 return None
             try:
-                trace = Trace(function, only_marked, seed_shift=self.step.seed_shift)
+                trace = Trace(
+                    function,
+                    only_marked,
+                    seed_shift=self.step.seed_shift,
+                    is_as_written=self.step.unguarded is Unguarded.EAGER,
+                )
             except TooLargeError as error:
                 self._left_to_tensorflow.add(function.name)
                 self.note(Finding("too-large", detail=str(error)))
@@ -244,6 +249,10 @@ class GuardedFunction:
             traced = _Traced(trace, role, Dispatcher(function, inputs), self._calls)
             function.attachments.append(traced)
             self._traced[function.name] = traced
+            is_users = self.step.kind is StepKind.FUNCTION and role is not Role.BACKWARD
+            if is_users and self._priorities.keeps_retracing(trace):
+                detail = "Its shapes keep changing. With reduce_retracing=True they share a trace."
+                self.note(Finding("traced-for-each-shape", detail=detail))
             return traced
 
     def _new_route(
@@ -281,6 +290,11 @@ class GuardedFunction:
         if isinstance(signal, LeftInputs):
             return session.try_kept_inputs(call, route)
         plain = session.fallback(call, route.order.single, signal)
+        is_unasked = self.step.unguarded is Unguarded.EAGER and not self.options.trace_calls
+        if is_unasked and traced.role is not Role.BACKWARD and isinstance(signal.cause, int):
+            self._publish(traced, session)
+            progress.error = HeldBackCall()
+            raise progress.error
         try:
             _take(plain, traced.trace, call.inputs, progress)
         except tf.errors.OpError:

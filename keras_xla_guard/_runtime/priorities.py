@@ -13,6 +13,7 @@ from keras_xla_guard._compat.function_hooks import Role
 from keras_xla_guard._graph.evaluate import byte_size
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._runtime.dispatcher import unsized_places
 from keras_xla_guard._runtime.step import Step, Unguarded
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import Trace
@@ -22,6 +23,7 @@ from keras_xla_guard._trial.verify import shape_limit
 
 # A batch this many times as large as any before may fit only under XLA.
 _MUCH_LARGER = 1.5
+_SHAPES_THAT_KEEP_CHANGING = 4
 
 
 class Priorities:
@@ -32,6 +34,15 @@ class Priorities:
         # For each role, the most bytes that a call's arguments have had.
         self._largest: dict[Role, int] = {}
         self._plain_cannot_run = False
+        self._shapes: set[str] = set()
+
+    def keeps_retracing(self, trace: Trace) -> bool:
+        """Takes each new trace of the user's own function. A short last batch is no sign yet."""
+        function = trace.function
+        shapes = [each.shape for each in function.graph.inputs[: function.argument_count]]
+        if len(self._shapes) < _SHAPES_THAT_KEEP_CHANGING and not unsized_places(function):
+            self._shapes.add(repr(shapes))
+        return len(self._shapes) >= _SHAPES_THAT_KEEP_CHANGING
 
     def is_first(self, role: Role) -> bool:
         return role not in self._largest

@@ -25,6 +25,10 @@ class HeldBack:
     cause: int | tf.errors.OpError
 
 
+class HeldBackCall(Exception):
+    """Hands a direct call that XLA has held back to its caller, which makes it eagerly."""
+
+
 @dataclasses.dataclass(frozen=True)
 class LeftInputs:
     """The step is done. Some regions ran plain, and have left their inputs for a trial."""

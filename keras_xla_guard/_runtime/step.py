@@ -28,6 +28,7 @@ class Unguarded(enum.Enum):
     # The script has asked for XLA, and Keras has switched it off.
     SWITCHED_OFF = enum.auto()
     XLA = enum.auto()
+    EAGER = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

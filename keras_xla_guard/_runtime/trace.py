@@ -65,11 +65,17 @@ class Trace:
         only_marked: bool = False,
         keeps_samplers: bool = False,
         seed_shift: int = 0,
+        is_as_written: bool = False,
     ) -> None:
         """With `only_marked`, only the guarded functions that `function` calls may be compiled.
 
         With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA.
+        A trace that `is_as_written` stands for eager code, and so runs without Grappler.
         """
+        if is_as_written:
+            call = tf_internals.function_caller(function.name, function.output_count, False)
+            function = function._replace(call=call)
+        self._is_as_written = is_as_written
         self.function, self._only_marked = function, only_marked
         self._keeps_samplers, self._seed_shift = keeps_samplers, seed_shift
         # What TensorFlow took for it, if the guard was there to see that.
@@ -108,7 +114,7 @@ class Trace:
                 shift_seeds(graph, self._seed_shift)
                 streams = [] if self._keeps_samplers else make_stateless(graph)
                 for place, node in enumerate(graph.walk()):
-                    node.id = place
+                    node.id, node.is_as_written = place, self._is_as_written
                 self._imported = graph, streams
             return self._imported
 

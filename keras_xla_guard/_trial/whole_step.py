@@ -71,7 +71,9 @@ class WholeStep:
         graph, inputs = prepared.graph, snapshot.inputs
         self._prepared, self._inputs = prepared, inputs
         self._caller = lambda optimized: plain.adapt(
-            tf_internals.function_caller(plain.name, len(graph.results), optimized)
+            tf_internals.function_caller(
+                plain.name, len(graph.results), optimized and not graph.is_as_written
+            )
         )
         self._reference = Reference(
             lambda inputs, optimized: self._caller(optimized or plain.has_run)(inputs),

@@ -19,14 +19,14 @@ def stack(*middle):
     return keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh"), *middle, layers.Dense(3)])
 
 
-def both(build, use, mode="xla"):
+def both(build, use, mode="xla", **options):
     """Uses a model twice from one seed, eager and guarded. Returns the guarded one."""
     outcomes = []
     for is_guarded in (False, True):
         keras.utils.set_random_seed(0)
         model = build()
         if is_guarded:
-            guard(model, mode=mode, verbose=0)
+            guard(model, mode=mode, verbose=0, **options)
         outcomes.append([use(model), [each.numpy() for each in model.variables]])
     assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-4)
     assert "guard-fault" not in ids(model), report(model)
@@ -34,7 +34,7 @@ def both(build, use, mode="xla"):
 
 
 def repeated(model, **arguments):
-    return [model(X + step, **arguments) for step in range(5)]
+    return [model(X + step, **arguments) for step in range(6)]
 
 
 def assert_taken_over(model):
@@ -42,7 +42,8 @@ def assert_taken_over(model):
 
 
 def why_eager(model):
-    return " ".join(each.detail for each in report(model).findings if each.id == "call-eager")
+    found = (each for each in report(model).findings if each.id == "call-eager")
+    return " ".join(f"{each.layer}: {each.detail}" for each in found)
 
 
 @pytest.mark.core
@@ -100,7 +101,7 @@ def test_masks_come_back_and_lengths_share_one_trace():
         return keras.Sequential([keras.Input((None,), dtype="int32"), *middle])
 
     def use(model):
-        outputs = [model(np.arange(2 * size).reshape(2, size) % 9) for size in range(3, 12)]
+        outputs = [model(np.arange(2 * size).reshape(2, size) % 9) for size in [*range(3, 12)] * 2]
         return [(each, each._keras_mask) for each in outputs]
 
     model = both(build, use)
@@ -142,19 +143,83 @@ class Policy(keras.Model):
 
 
 @pytest.mark.core
-def test_a_subclass_is_taken_over_and_its_attributes_and_globals_are_watched(monkeypatch):
+@pytest.mark.parametrize("mode", ["auto", "xla", "strict"])
+def test_a_subclass_stays_eager_and_one_line_offers_a_trace(monkeypatch, caplog, mode):
     def use(model):
         monkeypatch.setitem(globals(), "SCALE", 2.0)
-        results = [repeated(model)]
+        results = [model(X) for _ in range(300 if mode == "auto" else 5)]
         model.temperature = 0.5
-        results.append(repeated(model))
         monkeypatch.setitem(globals(), "SCALE", 3.0)
-        return results, [repeated(model) for _ in range(2)]
+        return results, repeated(model)
 
-    model = both(Policy, use)
+    expected, model = use(plain := Policy()), guard(Policy(), mode=mode)
+    model(X)
+    model.set_weights(plain.get_weights())
+    assert_close(use(model), expected)
+    (line,) = [each for each in caplog.text.splitlines() if "call-eager" in each]
+    assert model.name in line and "guard(model, trace_calls=True)" in line
+    assert not any(each.regions for each in report(model).functions)
+
+
+@pytest.mark.core
+def test_on_the_users_word_any_model_is_traced_as_by_tf_function():
+    class Gated(Policy):
+        def call(self, x):
+            LOG.append(x.shape)
+            outputs = super().call(x)
+            if tf.reduce_sum(x) > 30:
+                outputs["logits"] = -outputs["logits"]
+            return outputs
+
+    def build():
+        model = Gated()
+        model.build = lambda shape: [each.build(shape) for each in model.blocks]
+        return model
+
+    def use(model):
+        LOG.clear()
+        return [[model(X[:rows] + step) for step in range(5)] for rows in (6, 5, 4, 3)]
+
+    model = both(build, use, trace_calls=True)
     assert_taken_over(model)
-    assert type(model) is Policy and type(model(X)["count"]) is int
+    assert [shape[0] for shape in LOG][-4:] == [6, 5, 4, 3] and len(LOG) <= 5
+    assert type(model) is Gated and type(model(X)["count"]) is int
     assert "call" not in vars(unguard(model))
+    both(build, use, trace_calls=True, reduce_retracing=True)
+    assert [shape[0] for shape in LOG][-2:] == [6, None]
+
+
+def test_the_word_is_refused_where_it_means_nothing():
+    with pytest.raises(TypeError, match="option for models"):
+        guard(abs, trace_calls=True)
+    with pytest.raises(TypeError, match="option for functions"):
+        guard(stack(), reduce_retracing=True)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("mode", ["auto", "xla"])
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-7])
+def test_a_small_constant_is_not_folded_into_a_large_one(mode, epsilon):
+    def build():
+        given = keras.Input((4,))
+        return keras.Model(given, -keras.ops.log(1 - layers.Dense(1, "sigmoid")(given) + epsilon))
+
+    def use(model):
+        for _ in range(1500 if mode == "auto" and hasattr(model.call, "is_guards") else 5):
+            model(X)
+        return model(1000 * X)
+
+    assert [each.name for each in report(both(build, use, mode)).functions] == ["call"]
+
+
+def test_a_size_stays_exact_unless_the_model_declares_it_open():
+    def build():
+        return keras.Sequential([layers.Dense(3, "tanh"), layers.Softmax(1)])
+
+    def use(model):
+        return [model(normal(2, size, 4)) for size in [3, 4, 5] * 5]
+
+    assert "lengths-padded" not in ids(both(build, use))
 
 
 def test_a_new_seed_restarts_the_noise():
@@ -165,7 +230,7 @@ def test_a_new_seed_restarts_the_noise():
             results.append(repeated(model))
         return results
 
-    both(lambda: stack(layers.Lambda(lambda x: x + keras.random.normal([8]), (8,))), use)
+    assert_taken_over(both(lambda: stack(layers.Lambda(keras.random.shuffle, (8,))), use))
 
 
 def test_a_call_that_is_replaced_later_takes_effect_at_once():
@@ -175,6 +240,18 @@ def test_a_call_that_is_replaced_later_takes_effect_at_once():
         return before, repeated(model)
 
     assert "replaced" in why_eager(both(stack, use))
+
+
+def test_a_method_that_is_replaced_on_the_class_takes_effect_at_once(monkeypatch):
+    def use(model):
+        before = repeated(model)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                layers.Dense, "call", lambda self, x, call=layers.Dense.call: -call(self, x)
+            )
+            return before, repeated(model)
+
+    assert "Dense.call" in why_eager(both(stack, use))
 
 
 def test_second_gradients_that_are_none_stay_so():
@@ -231,7 +308,7 @@ def test_a_layer_with_python_state_stays_eager_and_is_named(layer):
         return repeated(model)
 
     model = both(lambda: stack(layer(name="odd_one")), use)
-    assert "odd_one" in why_eager(model) and "@guard" in str(report(model))
+    assert "odd_one" in why_eager(model) and "trace_calls=True" in str(report(model))
 
 
 def test_errors_are_those_of_the_eager_call():

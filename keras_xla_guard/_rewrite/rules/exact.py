@@ -30,7 +30,15 @@ def _total(terms: list[tf.Tensor]) -> tf.Tensor:
     return functools.reduce(lambda total, term: opaque(total + term), terms)
 
 
-@rule(*ARITHMETIC, finding="", when=_is_exact, comes_first=True)
+def _must_round_alone(site: Site) -> bool:
+    """XLA joins constants that follow one another, which loses the last in `1 - p + 1e-8`."""
+    node = site.node
+    if node.is_as_written and node.dtypes[0].is_floating and site.obstacle is None:
+        return node.is_exact or any(value in site.knowledge for value in node.inputs)
+    return _is_exact(site)
+
+
+@rule(*ARITHMETIC, finding="", when=_must_round_alone, comes_first=True)
 def round_each_result(op: Op, *inputs: tf.Tensor) -> tf.Tensor:
     if op.type in ("Div", "RealDiv"):
         return _stored(_quotient(*inputs))

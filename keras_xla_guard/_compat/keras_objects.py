@@ -1,0 +1,96 @@
+"""What Keras's own objects are made of, by its private names."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_xla_guard._compat import keras_adapters
+
+IMMUTABLE_TYPES = (tf.DType, tf.TensorShape, tf.TensorSpec)
+MODULES_OF_OPS = "tensorflow.python.ops."
+# Attributes that Keras does not read in the call of a built layer, or that each call sets anew.
+_BOOKKEEPING = frozenset(
+    """_auto_config _build_input_shape _build_shapes_dict _call_signature _call_spec
+    _callable_losses _called _captured_weight_regularizer _checkpoint _compile_config _compile_loss
+    _compile_metrics _compiled_trainable_state _constraint _eval_data_handler _eval_epoch_iterator
+    _inbound_nodes _inbound_nodes_value _initial_epoch _initial_step _initializer _is_compiled
+    _jit_compile _keras_history _layer_call_argspecs _loss_ids _loss_tracker _losses _metrics
+    _metrics_lock _obj_reference_counts_dict _outbound_nodes _outbound_nodes_value _regularizer
+    _run_eagerly _saved_model_arg_spec _saved_model_inputs_spec _self_name_based_restores
+    _self_saveable_object_factories _self_unconditional_checkpoint_dependencies
+    _self_unconditional_deferred_dependencies _self_unconditional_dependency_names _self_update_uid
+    _steps_per_execution _thread_local _tracker _training_state build compiled compiled_loss
+    compiled_metrics history loss optimizer predict_function quantize steps_per_execution
+    stop_evaluating stop_predicting stop_training test_function train_function
+    train_tf_function""".split()
+)
+# Lists, dicts and sets that only tell their owner of new layers and variables.
+_TRACKED = frozenset(
+    f"{module}.{name}"
+    for module, names in {
+        "keras.src.utils.tracking": "TrackedDict TrackedList TrackedOrderedDict TrackedSet",
+        "tensorflow.python.trackable.data_structures": "ListWrapper _DictWrapper _TupleWrapper",
+    }.items()
+    for name in names.split()
+)
+_VARIABLES = (
+    "tensorflow.python.ops.resource_variable_ops.ResourceVariable",
+    "tf_keras.src.mixed_precision.autocast_variable.AutoCastVariable",
+)
+_CONTAINERS = (list, set, dict, collections.defaultdict, collections.Counter)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """An initializer or a constraint is for building and for the optimizer."""
+    return name in _BOOKKEEPING or name.endswith(("_initializer", "_constraint"))
+
+
+def plain_container(thing: Any) -> Any:
+    """The list, set, dict or tuple that holds the items of `thing`, or None if it is no such."""
+    name = _name_of_class(thing)
+    if name in _TRACKED and name.startswith("tensorflow"):
+        thing = thing._storage if name.endswith("ListWrapper") else thing.__wrapped__
+        return thing if type(thing) in (*_CONTAINERS, tuple) else None
+    return thing if name in _TRACKED or type(thing) in _CONTAINERS else None
+
+
+def is_a_variable(thing: Any) -> bool:
+    return _name_of_class(thing) in _VARIABLES
+
+
+def is_a_constant_tensor(thing: Any) -> bool:
+    is_eager = type(thing) is tf.__internal__.EagerTensor
+    return is_eager and thing.dtype not in (tf.resource, tf.variant, tf.string)
+
+
+def _name_of_class(thing: Any) -> str:
+    kind = type(thing)
+    # A proxy's class shows a descriptor in place of its module.
+    module = kind.__module__ if isinstance(kind.__module__, str) else ""
+    return f"{module}.{kind.__name__}"
+
+
+def closed_over(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            values.append(cell.cell_contents)
+    return values
+
+
+def global_settings(thing: Any) -> list[Callable[[], Any]]:
+    """Ways to read what Keras's own layers take from outside the model."""
+    backend = keras_adapters.adapter_for(thing).api.backend
+    state = importlib.import_module("keras.src.backend.common.global_state")
+    # `set_random_seed` replaces the generator behind draws that name no seed.
+    names = ("global_seed_generator", "flash_attention", "distribution")
+    attributes = [functools.partial(state.get_global_attribute, name) for name in names]
+    return [backend.floatx, backend.epsilon, backend.image_data_format, *attributes]

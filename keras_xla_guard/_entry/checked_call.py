@@ -1,0 +1,169 @@
+"""A trace of a transparent model's `call` that nobody asked for, held to the eager call."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_xla_guard._compat import keras_calls, tf_internals
+from keras_xla_guard._compat.function_hooks import TracedFunction
+from keras_xla_guard._entry.traced_call import StaysEager, Tensors, TracedCall
+from keras_xla_guard._graph.handles import assign, read
+from keras_xla_guard._graph.ir import BRANCHES, Value, written_handles
+from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._runtime.routes import HeldBackCall
+from keras_xla_guard._runtime.trace import Trace
+from keras_xla_guard._schedule.spot_checks import SpotChecks
+from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
+from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.whole_step import can_be_replayed
+
+_MOST_SHAPES = 4096
+UNDER_A_TAPE = (
+    "With several results, an added loss, a branch, or a nested or persistent tape, a trace would "
+    "give zeros for the gradients that are None."
+)
+
+
+class CheckedCall:
+    def __init__(
+        self, trace: Callable[[], TracedCall], calls: keras_calls.Calls, is_recorded: bool
+    ) -> None:
+        """Raises `StaysEager` where the trace's graph shows that it would differ."""
+        with _refusing_python_draws(calls):
+            self.traced = trace()
+        self._trace = Trace(TracedFunction.of(self.traced.concrete), is_as_written=True)
+        self._is_recorded, graph = is_recorded, self._trace.graph
+        self._refuse_what_would_differ()
+        count, written = len(self._trace.function.graph.inputs), written_handles(graph.nodes)
+        self._written = {
+            place: dtype
+            for place, dtype in variable_dtypes(graph).items()
+            if place < count and dtype and Value(graph.args[place]) in written
+        }
+        self._captured = self.traced.concrete.captured_inputs
+        self._checked: set[Any] = set()
+        self._spot_checks, self._start = SpotChecks(), time.perf_counter()
+        self._calls = self._next_look = 0
+
+    def _refuse_what_would_differ(self) -> None:
+        nodes = list(self._trace.graph.walk())
+        if self._trace.scan.seeded_ops:
+            drawn = (node.origin.layer for node in nodes if node.op.startswith("StatelessRandom"))
+            reason = "It draws from tf.random, which has other seeds in a trace."
+            raise StaysEager(reason, next(drawn, ""))
+        if not can_be_replayed(self._trace.graph):
+            raise StaysEager("A layer has a side effect, such as a print or a Python callback.")
+        if not all(type(each) is tf.TensorSpec for each in _result_specs(self.traced)):
+            raise StaysEager("It has a ragged or sparse result.")
+        has_a_branch = any(node.op in BRANCHES for node in nodes)
+        if self._is_recorded and (has_a_branch or self.traced.float_results > 1):
+            raise StaysEager(UNDER_A_TAPE)
+
+    def is_due_for_a_check(self, shapes: Any) -> bool:
+        """Each new shape is, and then ever fewer calls. It is asked once for each call."""
+        self._calls += 1
+        if shapes not in self._checked:
+            return True
+        if self._calls < self._next_look:
+            return False
+        wait = self._spot_checks.steps_to_wait(self._calls, time.perf_counter() - self._start)
+        self._next_look = self._calls + wait
+        return not wait
+
+    def meets_second_gradients(self, tensors: Tensors) -> bool:
+        variables = self.traced.concrete.variables
+        return self._is_recorded and keras_calls.may_take_second_gradients(tensors, variables)
+
+    def start_check(self, tensors: Tensors, shapes: Any) -> Callable[[Any], None]:
+        """Comes before an eager call. What it returns takes that call's outputs, and raises
+        `StaysEager` unless the trace gives the same, and changes its variables alike.
+        """
+        start, inputs = time.perf_counter(), tensors + self._captured
+        with tf_internals.unobserved():
+            copies = Copies(inputs, self._written)
+
+        def compare(outputs: Any) -> None:
+            if _described(outputs) != _described(self.traced.outputs):
+                raise StaysEager("Its trace returns something else than its eager call.")
+            results = self.traced.results(outputs)
+            changes = [
+                Digest.of(read(inputs[place], self._written[place]), before)
+                for place, before in copies.before.items()
+            ]
+            try:
+                actual = self._trace.function.call(copies.inputs)[: len(results)]
+            except tf.errors.OpError as error:
+                raise StaysEager(f"Its trace raises {type(error).__name__}.") from None
+            if not self._agree(results, changes, actual, copies):
+                raise StaysEager("Its trace gives other results than its eager call.")
+            if shapes in self._checked:
+                self._spot_checks.record(self._calls, time.perf_counter() - start, False)
+            if len(self._checked) >= _MOST_SHAPES:
+                self._checked.clear()
+            self._checked.add(shapes)
+
+        return compare
+
+    def _agree(
+        self, expected: Tensors, changes: list[Digest], actual: Tensors, copies: Copies
+    ) -> bool:
+        if [each.shape for each in expected] != [each.shape for each in actual]:
+            return False
+        if self._trace.has_unseeded_streams:
+            return True  # No two of its calls give the same numbers.
+        device = expected[0].device if expected else ""
+        precision = Precision.lowest_in(self._trace.graph.walk(), device)
+        wanted = [*map(Digest.of, expected), *changes]
+        return not disagreements(wanted, copies.digests(actual), precision)
+
+    def run(self, tensors: Tensors, eager: Callable[[], Any]) -> Any:
+        """A call that XLA holds back, or that raises, is made eagerly from the same state."""
+        inputs, before = tensors + self._captured, {}
+        if self._written:
+            with tf_internals.unobserved():
+                before = {i: read(inputs[i], dtype) for i, dtype in self._written.items()}
+        with contextlib.suppress(HeldBackCall, tf.errors.OpError):
+            return self.traced(tensors)
+        for place, content in before.items():
+            assign(inputs[place], content)
+        return eager()
+
+
+@contextlib.contextmanager
+def _refusing_python_draws(calls: keras_calls.Calls) -> Iterator[None]:
+    """A few of Keras's layers draw in Python. A trace would repeat that one draw for ever."""
+    generators = [random, *filter(None, [calls.python_seeds()])]
+    states, numpy_state = [each.getstate() for each in generators], np.random.get_state()
+    try:
+        yield
+        has_drawn = states != [each.getstate() for each in generators]
+        if has_drawn or not all(map(np.array_equal, numpy_state, np.random.get_state())):
+            raise StaysEager("A layer draws a number in Python, anew in each call.")
+    finally:
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.setstate(state)
+
+
+def _result_specs(traced: TracedCall) -> list[tf.TypeSpec]:
+    return [tf.type_spec_from_value(each) for each in traced.results(traced.outputs)]
+
+
+def _described(outputs: Any) -> str:
+    """Their nesting, types and attachments."""
+
+    def describe(leaf: Any) -> Any:
+        attached = [
+            name for name in keras_calls.ATTACHMENTS if getattr(leaf, name, None) is not None
+        ]
+        return (leaf.dtype.name, *attached) if isinstance(leaf, tf.Tensor) else leaf
+
+    keys = list(outputs) if isinstance(outputs, Mapping) else None
+    return repr((keys, tf.nest.map_structure(describe, outputs)))
