@@ -6,21 +6,20 @@ PYTHON ?= $(or $(PYTHON_$(VERSIONS)),python3)
 VENV ?= .venv-$(VERSIONS)
 JOBS ?= 2
 EXTRAS ?= test,lint,benchmark
-KERAS_MINORS ?= 4 5 6 7 8 9 10 11 12 13 14 15 16
+# Holds one environment, of about 2 GB, for each release of TensorFlow that is tested.
+SCRATCH ?= .venv-releases
 
 PINS_oldest = tensorflow==2.16.2 keras==3.4.1 tf_keras==2.16.0
 PINS_older = tensorflow==2.18.1 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0
-# To save a model, Keras 3.4 needs NumPy 1, and 3.16 needs NumPy 2.
-PINS_every-keras = $(PINS_middle) "numpy<2"
 # keras-hub 0.32 cannot be imported with Keras 3.16.
 PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
 # XLA's GPU compiler, which the benchmark reaches by private names.
 PINS_gpu_compiler = jax==0.10.2 jaxlib==0.10.2 jax-cuda12-pjrt==0.10.2 nvidia-cuda-nvcc-cu12==12.9.86
 
-.PHONY: demo test test-core test-all test-every-keras test-ecosystem lint benchmark benchmark-gpu conformance
+.PHONY: demo test test-core test-all add-release test-releases test-ecosystem lint benchmark benchmark-gpu conformance
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
@@ -34,13 +33,13 @@ test-core: $(VENV)/ready
 test-all:
 	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
 
-# In an environment of its own, whose Keras it replaces, and whose NumPy from 3.16 on.
-test-every-keras:
-	$(MAKE) .venv-every-keras/ready VERSIONS=every-keras
-	for minor in $(KERAS_MINORS); do \
-		.venv-every-keras/bin/pip install -q $(firstword $(PINS_middle)) "keras==3.$$minor.*" "numpy==$$((1 + minor / 16)).*" && \
-		$(MAKE) test-core VERSIONS=every-keras || exit 1; \
-	done
+# Tests one or more releases, as in RELEASE="keras==3.16.1", and lists those that pass.
+add-release:
+	$(if $(RELEASE),,$(error Name the release, as in: make add-release RELEASE="keras==3.16.1"))
+	$(PYTHON) tests/add_release.py --scratch $(SCRATCH) --jobs $(JOBS) $(RELEASE)
+
+test-releases:
+	$(PYTHON) tests/add_release.py --scratch $(SCRATCH) --jobs $(JOBS)
 
 # It downloads pretrained models from Hugging Face.
 test-ecosystem:
