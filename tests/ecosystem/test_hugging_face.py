@@ -35,17 +35,30 @@ def test_fine_tuning_with_the_callback_and_exporting(tmp_path):
     assert_close(loaded.serve(batch)["logits"], actual[1], 1e-3, 1e-4)
 
 
-def test_a_file_takes_the_lengths_that_the_model_declares(tmp_path):
+def tiny_encoder():
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
-    model = transformers.TFBertModel(transformers.BertConfig(vocab_size=12, **sizes))
+    return transformers.TFBertModel(transformers.BertConfig(vocab_size=12, **sizes))
 
-    def batch(*shape):
-        tokens = np.random.default_rng(0).integers(1, 12, shape)
-        return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
 
-    assert export(model, tmp_path, batch(2, 9)).functions[0].verified
+def encoded(*shape):
+    tokens = np.random.default_rng(0).integers(1, 12, shape)
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+
+
+def test_direct_calls_are_traced_on_the_users_word():
+    model, batch = tiny_encoder(), tf.nest.map_structure(tf.constant, encoded(2, 9))
+    expected = model(batch).pooler_output
+    guard(model, mode="xla", trace_calls=True)
+    for _ in range(4):
+        assert_close(model(batch).pooler_output, expected, 1e-3, 1e-4)
+    assert any(each.regions for each in report(model).functions) and not ids(model) & RETREATS
+
+
+def test_a_file_takes_the_lengths_that_the_model_declares(tmp_path):
+    model = tiny_encoder()
+    assert export(model, tmp_path, encoded(2, 9)).functions[0].verified
     loaded = tf.saved_model.load(str(tmp_path))
-    for each in (batch(2, 9), batch(2, 5), batch(3, 11)):
+    for each in (encoded(2, 9), encoded(2, 5), encoded(3, 11)):
         assert_close(loaded.serve(each)["pooler_output"], model(each).pooler_output, 1e-3, 1e-4)
 
 
