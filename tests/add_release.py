@@ -36,7 +36,7 @@ TESTS = [
     "tests/keras_loops/test_loops.py::test_a_hook_that_is_patched_onto_a_class_sees_each_batch",
     "tests/entry/test_direct_calls.py::test_seeds_and_statistics_go_on_as_in_eager_calls",
     "tests/entry/test_direct_calls.py::test_losses_logits_and_gradients_under_a_tape",
-    "tests/entry/test_direct_calls.py::test_each_call_leaves_its_own_losses",
+    "tests/entry/test_direct_calls.py::test_a_later_change_takes_effect_at_once",
     "tests/entry/test_direct_calls.py::test_masks_come_back_and_lengths_share_one_trace",
 ]
 
