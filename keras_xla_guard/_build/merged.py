@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, MutableSequence, Sequence
+import threading
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.program import assemble_step
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._graph.attrs import encode
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.definition import Form, call_node, define
@@ -39,7 +41,8 @@ class MergedSteps(NamedTuple):
     """Takes a block and the captures, and appends the flat results of each step that it makes.
 
     It stops before a step whose flag is down, or for which an op outside XLA raises. That step has
-    changed nothing. Only a plain loop raises a step's error itself.
+    changed nothing. Only a plain loop raises a step's error itself, once it has appended the
+    results of the steps before.
     """
 
     run: Callable[[Block, Tensors, MutableSequence[Any]], None]
@@ -148,38 +151,84 @@ def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
     loop = Function(region.define_compiled(looping, "loop"))
     outer.results = loop.call_node(builder, taken + limits, checks).outputs
     function = Function(define(outer, "steps"), optimized=False, calls=[loop])
-    # After running out of memory, XLA may have begun to reuse the variables'.
-    run = _running(function, graph, size, raises=tf.errors.ResourceExhaustedError)
+    call = _with_limits(function, graph, size)
+
+    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+        try:
+            results.extend(_by_step(call(block, captures)))
+        except tf.errors.ResourceExhaustedError:
+            raise  # XLA may have begun to reuse the variables' memory.
+        except tf.errors.OpError:
+            pass  # No step has run.
+
     return MergedSteps(run, size, loop.name)
 
 
 def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSteps:
-    """For a step that `has_fixed_results`. TensorFlow runs the loop, and calls `name` in it."""
+    """For a step that `has_fixed_results`. TensorFlow runs the loop, and calls `name` in it.
+
+    A loop that raises returns nothing, so this one collects its results in variables.
+    """
     are_stacked = [place < count for place in range(len(graph.args))]
-    looping = _looping(_calling(name, graph), graph.results, are_stacked, size)
-    function = Function(define(looping, "steps"), optimized=False)
-    return MergedSteps(_running(function, graph, size, raises=tf.errors.OpError), size)
+    looping = _looping(_calling(name, graph), graph.results, are_stacked, size, in_variables=True)
+    call = _with_limits(Function(define(looping, "steps"), optimized=False), graph, size)
+    specs = [tf.TensorSpec([size, *each.shape], _stored_type(each.dtype)) for each in graph.results]
+    specs.append(tf.TensorSpec([], _COUNT_DTYPE))
+    dtypes = [*(each.dtype for each in graph.results), _COUNT_DTYPE]
+    variables, lock = list[tf.Tensor](), threading.Lock()
+
+    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+        with lock:
+            if not variables:
+                # TensorFlow wants all the variables of a loop on one device.
+                device = next(each.device for each in captures if each.dtype == tf.resource)
+                variables.extend([_new_variable(spec, device) for spec in specs])
+            try:
+                results.extend(_by_step(call(block, captures + variables)))
+            except tf.errors.OpError:
+                results.extend(_by_step(list(map(_read, variables, dtypes))))
+                variables.clear()
+                raise
+
+    return MergedSteps(run, size)
 
 
-def _running(
-    function: Function, graph: Graph, size: int, raises: type[Exception]
-) -> Callable[[Block, Tensors, MutableSequence[Any]], None]:
-    """Calls a function that `_looping` has made. Other errors come before any step has run."""
+def _stored_type(dtype: tf.DType) -> tf.DType:
+    """A GPU's variables take no other integers."""
+    return tf.int64 if dtype.is_integer else dtype
+
+
+def _new_variable(spec: tf.TensorSpec, device: str) -> tf.Tensor:
+    with tf.device(device), tf_internals.unobserved():
+        name = tf_internals.anonymous_name()
+        handle = tf.raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=name)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros(spec.shape, spec.dtype))
+    return handle
+
+
+def _read(variable: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.raw_ops.ReadVariableOp(resource=variable, dtype=_stored_type(dtype)), dtype)
+
+
+def _with_limits(
+    function: Function, graph: Graph, size: int
+) -> Callable[[Block, Tensors], Tensors]:
+    """Calls a function that `_looping` has made."""
     with tf.device("CPU:0"):
         numbers = [tf.constant(n, _COUNT_DTYPE) for n in range(max(size, len(graph.results)) + 1)]
 
-    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+    def call(block: Block, captures: Tensors) -> Tensors:
         watched = numbers[len(graph.results) if block.loss is None else block.loss]
-        try:
-            *outputs, done = function([*block.batches, *captures, numbers[block.steps], watched])
-        except raises:
-            raise
-        except tf.errors.OpError:
-            return
-        each_steps = zip(*map(operator.methodcaller("numpy"), outputs), strict=True)
-        results.extend(itertools.islice(each_steps, int(done)))
+        return function([*block.batches, *captures, numbers[block.steps], watched])
 
-    return run
+    return call
+
+
+def _by_step(returned: Tensors) -> Iterator[Any]:
+    """From a loop's stacked results, and its count of the steps."""
+    *outputs, done = returned
+    each_steps = zip(*map(operator.methodcaller("numpy"), outputs), strict=True)
+    return itertools.islice(each_steps, int(done))
 
 
 def _with_arguments(graph: Graph, count: int, size: int) -> tuple[Graph, list[Value], list[Value]]:
@@ -221,19 +270,31 @@ def _up_to_the_region(executable: Executable, outer: Graph, given: list[Value]) 
     return [value_of(value) for value in region.inputs]
 
 
-def _looping(step: Graph, results: Sequence[Value], are_stacked: list[bool], size: int) -> Graph:
+def _looping(
+    step: Graph,
+    results: Sequence[Value],
+    are_stacked: list[bool],
+    size: int,
+    in_variables: bool = False,
+) -> Graph:
     """`step` returns values like `results`, and a flag.
 
     The graph takes the arguments of `step` and then the limits. It returns the results of all
-    steps, stacked, and how many it has made.
+    steps, stacked, and how many it has made. `in_variables` has it take a variable for each of
+    those ahead of the limits, and keep them up to date. The count is 0 again when it returns.
     """
     pairs = zip(step.args, are_stacked, strict=True)
     graph = Graph([_stacked_argument(a, size) if s else a.copy([], []) for a, s in pairs], [], [])
-    _add_limits(graph)
     builder = Builder(graph.nodes)
-    zeros = [builder.constant(tf.zeros([size, *r.shape], r.dtype).numpy()) for r in results]
-    start = [builder.constant(0, _COUNT_DTYPE), builder.constant(True), *zeros]
+    start = [builder.constant(0, _COUNT_DTYPE), builder.constant(True)]
+    if in_variables:
+        graph.args += [argument(tf.resource, None) for _ in range(len(results) + 1)]
+    else:
+        start += [builder.constant(tf.zeros([size, *r.shape], r.dtype).numpy()) for r in results]
+    _add_limits(graph)
     inputs = start + [Value(arg) for arg in graph.args]
+    # Where the variables are, among the loop's inputs or its invariants.
+    variables = slice(-len(results) - 3, -2)
 
     def body_with_arguments() -> tuple[Graph, Builder, list[Value]]:
         body = Graph([argument(value.dtype, value.shape) for value in inputs], [], [])
@@ -243,18 +304,23 @@ def _looping(step: Graph, results: Sequence[Value], are_stacked: list[bool], siz
     condition.results = [inside.value("LogicalAnd", goes_on, inside.value("Less", done, steps))]
 
     body, inside, (done, _, *others) = body_with_arguments()
-    so_far, invariants, axis = others[: len(results)], others[len(results) :], inside.constant(0)
+    so_far, invariants = others[: -len(graph.args)], others[-len(graph.args) :]
+    axis = inside.constant(0)
     taken = [
         inside.value("GatherV2", value, done, axis) if is_stacked else value
-        for value, is_stacked in zip(invariants[:-2], are_stacked, strict=True)
+        for value, is_stacked in zip(invariants[: len(step.args)], are_stacked, strict=True)
     ]
     *outputs, flag = inside.inline(step, taken)
     has_passed = inside.value("Equal", flag, inside.constant(0, FLAG_DTYPE))
-    place = inside.value("Reshape", done, inside.constant([1, 1]))
-    collected = [
-        inside.value("TensorScatterUpdate", old, place, inside.value("ExpandDims", new, axis))
-        for old, new in zip(so_far, outputs, strict=True)
-    ]
+    collected = []
+    if in_variables:
+        _store(inside, invariants[variables], outputs, done)
+    else:
+        place = inside.value("Reshape", done, inside.constant([1, 1]))
+        collected = [
+            inside.value("TensorScatterUpdate", old, place, inside.value("ExpandDims", new, axis))
+            for old, new in zip(so_far, outputs, strict=True)
+        ]
     are_finite = [
         inside.value("IsFinite", new)
         if like.dtype.is_floating and like.shape.rank == 0
@@ -264,6 +330,9 @@ def _looping(step: Graph, results: Sequence[Value], are_stacked: list[bool], siz
     choices = inside.value("Pack", [*are_finite, inside.constant(True)])
     goes_on = inside.value("GatherV2", choices, invariants[-1], axis)
     done = inside.value("AddV2", done, inside.value("Cast", has_passed, DstT=_COUNT_DTYPE))
+    if in_variables:
+        stored = [node for node in body.nodes if node.is_stateful]
+        inside.node("AssignVariableOp", invariants[variables][-1], done, after=stored)
     body.results = [done, inside.value("LogicalAnd", has_passed, goes_on), *collected, *invariants]
 
     dtypes, shapes = [each.dtype for each in inputs], [each.shape for each in inputs]
@@ -271,4 +340,26 @@ def _looping(step: Graph, results: Sequence[Value], are_stacked: list[bool], siz
     loop = Node("loop", "While", inputs, dtypes, shapes, attrs, bodies=[condition, body])
     outputs = builder.add(loop).outputs
     graph.results = [*outputs[2 : len(start)], outputs[0]]
+    if in_variables:
+        *stores, counter = inputs[variables]
+        builder.node("AssignVariableOp", counter, start[0], after=[loop])
+        graph.results[:0] = [
+            _load(builder, store, like.dtype, loop)
+            for store, like in zip(stores, results, strict=True)
+        ]
     return graph
+
+
+def _store(builder: Builder, variables: list[Value], results: list[Value], place: Value) -> None:
+    for variable, result in zip(variables[:-1], results, strict=True):
+        value = _cast(builder, result, _stored_type(result.dtype))
+        builder.node("ResourceScatterUpdate", variable, place, value)
+
+
+def _load(builder: Builder, variable: Value, dtype: tf.DType, loop: Node) -> Value:
+    stored = builder.value("ReadVariableOp", variable, dtype=_stored_type(dtype), after=[loop])
+    return _cast(builder, stored, dtype)
+
+
+def _cast(builder: Builder, value: Value, dtype: tf.DType) -> Value:
+    return value if value.dtype == dtype else builder.value("Cast", value, DstT=dtype)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_xla_guard._compat import attributes
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._faults import contain, let_through
 
@@ -47,6 +48,8 @@ class TracedFunction(NamedTuple):
     argument_count: int
     # What the guard keeps here lives just as long as TensorFlow's function does.
     attachments: list[Any]
+    # Whether `call` is stock XLA, as that of a function with `jit_compile=True` is.
+    is_compiled: bool = False
 
     @classmethod
     def of(cls, concrete: Any, atomic: Any = None) -> TracedFunction:
@@ -57,6 +60,7 @@ class TracedFunction(NamedTuple):
             type(each) is tf.__internal__.EagerTensor for each in concrete._captured_inputs
         )
         arguments = len(graph.inputs) - len(concrete._captured_inputs) * is_fixed
+        must_compile = concrete._attrs.get(attributes.MUST_COMPILE)
         return cls(
             tf.compat.as_str(atomic.name),
             graph,
@@ -64,6 +68,7 @@ class TracedFunction(NamedTuple):
             lambda inputs: list(atomic.call_flat(*inputs) or ()),
             arguments,
             [],
+            must_compile is not None and must_compile.b,
         )
 
 
@@ -327,6 +332,12 @@ def _handle_data(function_type: Any) -> list[tuple[int, Any]]:
 
 def traced_graphs(function: Any) -> list[Any]:
     return [concrete.graph for concrete in function._function_cache.values()]
+
+
+def first_arguments(function: Any) -> list[Any]:
+    """The spec of the first argument in each trace of `function`, oldest first."""
+    signatures = (each.structured_input_signature for each in function._function_cache.values())
+    return [arguments[0] for arguments, _ in signatures if arguments]
 
 
 def name_of(concrete: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import threading
 import types
@@ -132,6 +133,13 @@ def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
 
 def is_trainer_file(filename: str) -> bool:
     return filename.replace("\\", "/").endswith(_TRAINER_FILES)
+
+
+def is_made_by_keras(step_function: Any) -> bool:
+    """False for a script's own wrapper around it."""
+    is_traced = isinstance(step_function, FunctionType)
+    function = inspect.unwrap(step_function.python_function) if is_traced else step_function
+    return type(function) is types.FunctionType and is_trainer_file(function.__code__.co_filename)
 
 
 def feeds_steps(filename: str, function: str) -> bool:

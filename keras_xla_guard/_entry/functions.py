@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import time
 import weakref
@@ -77,16 +76,14 @@ def step_of(function: Any) -> Step:
 def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> Any:
     """`tracing` holds arguments of `tf.function`."""
     guard = guard_of(function)
-    if guard is not None and not tracing and (shortcuts_of(function) or options.mode == "auto"):
+    if guard is not None and not tracing and shortcuts_of(function):
         if guard.options != options:
             guard.reset(options)
         return function
     step = step_of(function)
-    if has_seeded_streams(function):
-        if options.mode in ("auto", "off") and not tracing:
-            keep_streams(function, GuardedFunction(step, options))
-            return function
-        step = dataclasses.replace(step, seed_shift=step.seed_shift + 1)
+    if has_seeded_streams(function) and not tracing:
+        keep_streams(function, GuardedFunction(step, options))
+        return function
     if function_hooks.has_python_source(function):
         tracing = {**function_hooks.function_arguments(function), **tracing}
         function = function.python_function

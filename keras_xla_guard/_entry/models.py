@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from keras_xla_guard._compat import keras_adapters, keras_internals
+from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals, releases
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import direct_calls, functions
-from keras_xla_guard._faults import let_through
+from keras_xla_guard._faults import contain, let_through
 from keras_xla_guard._keras import methods
 from keras_xla_guard._keras.driver import RunningJob, StepDriver
 from keras_xla_guard._keras.generations import generation_of
@@ -21,6 +22,7 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._report.time_spent import TimeSpent
+from keras_xla_guard._runtime import stock_xla
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
 from keras_xla_guard._runtime.step import Step, Unguarded
 
@@ -29,9 +31,6 @@ STEPS = ("train", "test", "predict")
 GENERATE = "generate"
 CALL = "call"
 _EVERY_STEP = (*STEPS, GENERATE, CALL)
-
-# For a model's next traces: how many earlier ones have drawn from the same seeded streams.
-_seed_shifts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 class ModelGuard:
@@ -68,9 +67,13 @@ def step_of(model: Any, name: str) -> Step:
 class _Maker:
     """Stands in for `make_train_function` or a sibling, on one model. Keras saves none of it."""
 
+    is_guards = True
+
     def __init__(self, model: Any, step: str, state: ModelGuard) -> None:
         self._model, self._step, self.state = weakref.ref(model), step, state
-        self._running = RunningJob()
+        self._running, self._untested = RunningJob(), _untested(model)
+        # Whether the guard takes part in the loop around this step.
+        self._joins_the_loop = step in STEPS and not self._untested
 
     def __call__(self, force: bool = False) -> Any:
         model, name = self._model(), f"{self._step}_function"
@@ -78,7 +81,7 @@ class _Maker:
         before = getattr(model, name, None)
         try:
             result = self._make(model, make)
-            if self.state.applies_to(model) and self._step in STEPS:
+            if self._joins_the_loop and self.state.applies_to(model):
                 self._start_job(methods.call_that_asks(model, self._step, depth=1))
             return result
         except Exception as error:
@@ -94,6 +97,8 @@ class _Maker:
             if not state.options.is_off:
                 state.general.note(Finding("not-applicable", detail=reason))
             return make()
+        if self._untested and not state.options.is_off:
+            state.general.note(Finding("untested-release", detail=f"Found {self._untested}."))
         with keras_internals.making_functions:
             before = getattr(model, name, None)
             with keras_internals.jit_compile_off(model):
@@ -104,27 +109,57 @@ class _Maker:
             setattr(model, name, guarded)
             return guarded if result is function else result
 
-    def _guard(self, model: Any, function: Any) -> Any:
-        """Returns what stands in for Keras's new step function."""
+    def take_over(self, model: Any) -> None:
+        """Goes on with the traces that the step has, since a new one might see other Python."""
+        name, state = f"{self._step}_function", self.state
+        function = getattr(model, name, None)
+        found = _tf_functions_of(function)
+        if not found or unsupported_situation(model):
+            return
+        if earlier := _guards_of(found):
+            state.steps[self._step] = earlier[0]
+            earlier[0].reset(state.options)
+        elif not any(map(function_hooks.traced_graphs, found)):
+            setattr(model, name, None)
+        elif not model.jit_compile and any(map(functions.has_seeded_streams, found)):
+            functions.keep_streams(found[0], self._new_guard(model))
+            _leave_out_of_copies(found[0])
+        else:
+            setattr(model, name, self._guard(model, function, is_late=True))
+
+    def _new_guard(self, model: Any) -> GuardedFunction:
         state, running = self.state, self._running
         step = dataclasses.replace(
             step_of(model, self._step),
             outlook=running.outlook,
             start_new_line=running.start_new_line,
-            seed_shift=_seed_shifts.get(model, {}).pop(self._step, 0),
         )
         guard = state.steps[self._step] = GuardedFunction(step, state.options, state.defects)
+        return guard
+
+    def _guard(self, model: Any, function: Any, is_late: bool = False) -> Any:
+        """Returns what stands in for Keras's step function."""
+        guard = self._new_guard(model)
         attach = functools.partial(functions.attach, guard=guard, scope=self._tracing)
         found = keras_internals.tf_functions_in(function)
         for each in found:
             attach(each)
+        if function in found:
+            _leave_out_of_copies(function)
         if not found:
             detail = "Keras made no tf.function for this step."
-            state.general.note(Finding("not-applicable", detail=detail))
-        if self._step not in STEPS or not found or not all(map(functions.shortcuts_of, found)):
+            self.state.general.note(Finding("not-applicable", detail=detail))
+        if not (self._joins_the_loop and found and all(map(functions.shortcuts_of, found))):
             return function
-        generation = generation_of(model)
-        return StepDriver(function, self._step, generation, guard, running, attach, self._can_drive)
+        generation, step = generation_of(model), self._step
+        if is_late and not (
+            keras_internals.is_made_by_keras(function) and generation.shares_traces(function, step)
+        ):
+            return function
+        running = self._running
+        driver = StepDriver(function, step, generation, guard, running, attach, self._can_drive)
+        _leave_out_of_copies(driver)
+        return driver
 
     def _can_drive(self) -> bool:
         return not methods.why_not_driven(self._model(), self._step)
@@ -145,6 +180,10 @@ class _Maker:
             yield
         if check is not None and self._step == "train":
             check(model)
+
+
+def _untested(model: Any) -> str:
+    return releases.untested(keras_adapters.adapter_for(model).package)
 
 
 def is_model(target: Any) -> bool:
@@ -178,9 +217,16 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
     for step in set(steps).difference(_makers(model)):
         if _can_make(model, step):
             # Past Keras's own `__setattr__`, which would track the value.
-            object.__setattr__(model, f"make_{step}_function", _Maker(model, step, state))
-            _take_over(model, step, state)
-    for name, step in MODES.items():
+            maker = _Maker(model, step, state)
+            object.__setattr__(model, f"make_{step}_function", maker)
+            try:
+                maker.take_over(model)
+            except Exception as error:
+                contain(error, state.general.note)
+    # Keras 3 copies a model by saving it, and Keras 2 one that is not built yet by its attributes.
+    if keras_adapters.is_of_keras_2(model):
+        object.__setattr__(model, "__getstate__", types.MethodType(_plain_state, model))
+    for name, step in () if _untested(model) else MODES.items():
         if step in steps and name not in vars(model) and hasattr(type(model), name):
             method = methods.guarded_method(model, name, state.applies_to, state.general.note)
             object.__setattr__(model, name, method)
@@ -197,21 +243,31 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
     return state
 
 
-def _take_over(model: Any, step: str, state: ModelGuard) -> None:
-    """Has Keras make the step's function anew, unless that would restart its random streams."""
-    found = _tf_functions_of(getattr(model, f"{step}_function", None))
-    earlier = next(filter(None, map(functions.guard_of, found)), None)
-    if earlier is not None and any(map(functions.shortcuts_of, found)):
-        state.steps[step] = earlier
-        earlier.reset(state.options)
-        return
-    if not model.jit_compile and any(map(functions.has_seeded_streams, found)):
-        if state.options.mode in ("auto", "off"):
-            state.steps[step] = GuardedFunction(step_of(model, step), state.options)
-            functions.keep_streams(found[0], state.steps[step])
-            return
-        _seed_shifts.setdefault(model, {})[step] = 1
-    setattr(model, f"{step}_function", None)
+def _leave_out_of_copies(step_function: Any) -> None:
+    """A copy of the model has None in its place, and so makes its own."""
+    function_hooks.copy_as(step_function, type(None), tuple)
+
+
+def _plain_state(model: Any) -> Any:
+    """Stands in for `__getstate__`, so that nothing of the guard's reaches a copy."""
+    kind: Any = type(model)
+    state = kind.__getstate__(model)
+    if not isinstance(state, dict):
+        return state
+    ours = {name for name, value in vars(model).items() if _is_a_stand_in(value)}
+    return {name: value for name, value in state.items() if name not in ours}
+
+
+_plain_state.is_guards = True  # type: ignore[attr-defined]
+
+
+def _is_a_stand_in(value: Any) -> bool:
+    return isinstance(value, _Maker | types.MethodType) and getattr(value, "is_guards", False)
+
+
+def _guards_of(tf_functions: list[Any]) -> list[GuardedFunction]:
+    hooked = filter(functions.shortcuts_of, tf_functions)
+    return list(filter(None, map(functions.guard_of, hooked)))
 
 
 def _tf_functions_of(function: Any) -> list[Any]:
@@ -227,17 +283,17 @@ def _generates_in_python(model: Any) -> bool:
 
 
 def unguard_model(model: Any, steps: Collection[str] = _EVERY_STEP) -> None:
+    """Each step goes on with its traces, as it would have without the guard."""
     for step in set(steps).intersection(_makers(model)):
-        guard = vars(model).pop(f"make_{step}_function").state.steps.get(step)
+        del vars(model)[f"make_{step}_function"]
         found = _tf_functions_of(getattr(model, f"{step}_function", None))
-        is_seeded = guard is not None and any(map(functions.has_seeded_streams, found))
-        # A new trace would draw the same numbers again, so this one runs plain until `compile`.
-        if is_seeded and not model.jit_compile:
-            guard.reset(dataclasses.replace(guard.options, mode="off"))
-            continue
-        if is_seeded:
-            _seed_shifts.setdefault(model, {})[step] = guard.step.seed_shift + 1
-        setattr(model, f"{step}_function", None)
+        guards = _guards_of(found)
+        if guards and model.jit_compile and not all(map(stock_xla.can_take, found)):
+            setattr(model, f"{step}_function", None)
+        elif guards:
+            guards[0].leave(to_xla=bool(model.jit_compile))
     for name, step in {**MODES, CALL: CALL}.items():
         if step in steps and getattr(vars(model).get(name), "is_guards", False):
             del vars(model)[name]
+    if guard_of(model) is None and _is_a_stand_in(vars(model).get("__getstate__")):
+        del vars(model)["__getstate__"]

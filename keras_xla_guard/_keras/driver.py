@@ -66,20 +66,23 @@ class StepDriver:
         self._mode, self._generation, self._guard, self._attach = mode, generation, guard, attach
         self._takes_a_list = generation.passes_batches(mode)
         # For each trace that plain has: the `tf.function` that takes one batch, and its shortcuts.
-        self._on_batch: dict[tf.data.IteratorSpec, tuple[Any, Shortcuts]] = {}
+        # That is None until it is needed, for those that Keras had before the guard came.
+        self._on_batch: dict[tf.data.IteratorSpec, tuple[Any, Shortcuts] | None] = dict.fromkeys(
+            generation.traced_iterators(keras_function)
+        )
         # Which of those each kind of source takes.
         self._by_kind: dict[Hashable, tuple[Any, Shortcuts]] = {}
 
     @property
     def tf_functions(self) -> list[Any]:
-        return [function for function, _ in self._on_batch.values()]
+        return [function for function, _ in filter(None, self._on_batch.values())]
 
     def __getattr__(self, name: str) -> Any:
         """TensorBoard and others read the graph of a step off its `tf.function`."""
         if name.startswith("__") or name == "keras_function":
             raise AttributeError(name)
         is_traceable = isinstance(self.keras_function, function_hooks.FunctionType)
-        traced = [each for each, _ in self._on_batch.values() if is_traceable]
+        traced = self.tf_functions if is_traceable else []
         return getattr([self.keras_function, *traced][-1], name)
 
     def __call__(self, iterator: Any) -> Any:
@@ -99,8 +102,6 @@ class StepDriver:
                 step, error = self._prepare(batches)
             except Exception as fault:
                 contain(fault, self._guard.note)
-        if error is not None:
-            raise error
         if batches.results:
             batches.position += 1
             outputs, shortcut = batches.results.popleft(), batches.shortcut
@@ -109,10 +110,18 @@ class StepDriver:
                 return dict(zip(shortcut.names, outputs, strict=True))
             tensors = list(map(tf.convert_to_tensor, outputs))
             return shortcut.concrete.function_type.pack_output(tensors)
-        if step is None:
-            return self._generation.call_on_batch(self.keras_function, self._mode, next(batches))
-        batches.position += 1
-        return step()
+        try:
+            if error is not None:
+                raise error
+            if step is None:
+                batch = next(batches)
+                return self._generation.call_on_batch(self.keras_function, self._mode, batch)
+            batches.position += 1
+            return step()
+        except Exception:
+            if (job := batches.source.job()) is not None:
+                job.show_logs()
+            raise
 
     def _on_another_iterator(self, iterator: Any) -> Any:
         """As Keras 2's `train_on_batch` passes one. In plain, it shares a trace with `fit`."""
@@ -129,6 +138,9 @@ class StepDriver:
 
     def _prepare(self, batches: Batches) -> tuple[Callable[[], Any] | None, Exception | None]:
         """The call that makes the next step, unless a block has made it, or else the error."""
+        if (raised := batches.error) is not None:
+            batches.error = None
+            return None, raised
         source = batches.source
         job = source.job()
         clock = job.clock if job else Clock()
@@ -153,6 +165,8 @@ class StepDriver:
             try:
                 clock.in_a_step(functools.partial(self._run_block, job, batches, shortcut, tensors))
             except tf.errors.OpError as error:
+                # The steps that the block has made come first.
+                batches.error = error if batches.results else None
                 return None, error
         return functools.partial(clock.in_a_step, shortcut.bind(tensors)), None
 
@@ -166,11 +180,12 @@ class StepDriver:
             else:
                 for each in self._on_batch:
                     spec = spec.most_specific_common_supertype([each]) or spec
+                self._by_kind.clear()
+            if (made := self._on_batch.get(spec)) is None:
                 (traced_for,) = spec._serialize()
                 function = self._generation.on_batch(self.keras_function, self._mode, traced_for)
-                self._on_batch[spec] = function, self._attach(function)
-                self._by_kind.clear()
-            self._by_kind[kind] = self._on_batch[spec]
+                made = self._on_batch[spec] = function, self._attach(function)
+            self._by_kind[kind] = made
         return self._by_kind[kind]
 
     def _advance_counters(self, source: Source) -> None:

@@ -15,12 +15,10 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals, tf_internals
 from keras_xla_guard._faults import let_through
-from keras_xla_guard._keras import shuffling
+from keras_xla_guard._keras import pipelines, shuffling
 from keras_xla_guard._keras.sources import ArraySource, DatasetSource, Source
 
 _RELEASE = tuple(int(each) for each in keras.__version__.split(".")[:2])
-# A later release may shuffle in another way, so its own pipeline does that.
-_LATEST_KNOWN = (3, 16)
 # Takes Keras's object that counts a job's batches, as soon as there is one.
 Found = Callable[[Any], None]
 
@@ -43,6 +41,19 @@ class Generation:
 
     def fetches_in_graph(self, mode: str) -> bool:
         return not self.passes_batches(mode)
+
+    def shares_traces(self, keras_function: Any, mode: str) -> bool:
+        """Whether `on_batch` finds the traces of Keras's function, and so need not run the step's
+        Python again. Those of a training step are in a `tf.function` within the outer one.
+        """
+        found = keras_internals.tf_functions_in(keras_function)
+        return not self.fetches_in_graph(mode) or len(found) > 1
+
+    def traced_iterators(self, keras_function: Any) -> list[tf.data.IteratorSpec]:
+        """The iterators that Keras's function has a trace for."""
+        found = keras_internals.tf_functions_in(keras_function)
+        specs = (spec for each in found for spec in function_hooks.first_arguments(each))
+        return [each for each in specs if type(each) is tf.data.IteratorSpec]
 
     def on_batch(self, keras_function: Any, mode: str, spec: Any) -> Any:
         """The `tf.function` that takes one batch, and is traced for the shapes that plain's is."""
@@ -76,25 +87,16 @@ class Generation:
 
     def source_of(self, data: Any) -> Source | None:
         """For the pipeline that Keras has built. None if the guard has no source for it."""
-        dataset, kind = getattr(data, self.dataset_attribute), type(data.data_adapter).__name__
-        if (source := self.array_source(data.data_adapter)) is not None:
-            return source
-        if not DatasetSource.can_read(dataset):
-            return None
-        count = data.data_adapter.num_batches
-        is_read_whole = count is not None and data.steps_per_epoch in (None, count)
-        return DatasetSource(dataset, kind != "TFDatasetAdapter", is_read_whole)
+        dataset = getattr(data, self.dataset_attribute)
+        # Keras's pipeline has its copies of the arrays by now, and those serve.
+        source = self.array_source(data.data_adapter, lambda _: pipelines.arrays_in(dataset))
+        return source or DatasetSource.of(dataset)
 
-    def array_source(self, adapter: Any) -> ArraySource | None:
+    def array_source(self, adapter: Any, arrays_of: Callable[[Any], Any]) -> ArraySource | None:
         is_sharded = getattr(adapter, "_num_data_shards", 1) > 1
         if type(adapter).__name__ != "ArrayDataAdapter" or is_sharded:
             return None
-        slicing = inspect.getmodule(adapter).array_slicing  # type: ignore[union-attr]
-
-        def arrays() -> Any:
-            cast = slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
-            return keras.tree.lists_to_tuples(cast)
-
+        arrays = functools.partial(arrays_of, adapter)
         return _dense_source(arrays, adapter._batch_size, adapter._shuffle, self._orders, 1)
 
     def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
@@ -117,8 +119,6 @@ class EagerFetches(Generation):
         return found[0] if self.passes_batches(mode) else _named(found, "one_step_on_data")
 
     def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
-        if _RELEASE > _LATEST_KNOWN:
-            return None
         return functools.partial(itertools.repeat, shuffling.fixed_order(rows))
 
 
@@ -131,6 +131,9 @@ class Keras2(Generation):
         return None if data.inferred_steps is None else int(data.inferred_steps)
 
     def passes_batches(self, mode: str) -> bool:
+        return False
+
+    def shares_traces(self, keras_function: Any, mode: str) -> bool:
         return False
 
     def replacements(self, names: Mapping[str, Any], found: Found) -> dict[str, Any]:
@@ -177,12 +180,7 @@ class Keras2(Generation):
         return _dense_source(lambda: inputs, size, shuffle, self._orders, passes)
 
     def source_of(self, data: Any) -> Source | None:
-        dataset = getattr(data, self.dataset_attribute)
-        is_users = type(data._adapter).__name__ in ("DatasetAdapter", "DatasetCreatorAdapter")
-        if not DatasetSource.can_read(dataset):
-            return None
-        is_read_whole = data._adapter.get_size() == (data.inferred_steps or -1)
-        return DatasetSource(dataset, not is_users, is_read_whole)
+        return DatasetSource.of(getattr(data, self.dataset_attribute))
 
     def _orders(self, rows: int) -> Callable[[], shuffling.Orders] | None:
         """One iterator serves all epochs, and its kernel draws a new order for each."""
@@ -214,12 +212,19 @@ def _without_a_pipeline(epoch_iterator: type) -> type:
             super(epoch_iterator, self).__init__(**options)  # type: ignore[arg-type]
             self._distribute_strategy, self._steps_seen, source = distribute_strategy, 0, None
             try:
-                source = generation.array_source(self.data_adapter)
+                source = generation.array_source(self.data_adapter, _cast_arrays)
             except Exception as error:
                 let_through(error)  # Keras's own pipeline takes the input, or words the error.
             self._distributed_dataset = source or self.data_adapter.get_tf_dataset()
 
     return ArraysOrPipeline
+
+
+def _cast_arrays(adapter: Any) -> Any:
+    """Those of Keras 3's adapter, with the types and the nesting that its pipeline gives them."""
+    slicing = inspect.getmodule(adapter).array_slicing  # type: ignore[union-attr]
+    cast = slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
+    return keras.tree.lists_to_tuples(cast)
 
 
 def _dense_source(
@@ -235,7 +240,7 @@ def _dense_source(
     nest = arrays()
     leaves = [each for each in tf.nest.flatten(nest) if each is not None]
     is_composite = (isinstance(each, tf.__internal__.CompositeTensor) for each in leaves)
-    if any(is_composite) or not leaves[0].shape[0]:
+    if not leaves or any(is_composite) or not leaves[0].shape[0]:
         return None
     with tf.device("CPU:0"):
         nest = tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), nest)

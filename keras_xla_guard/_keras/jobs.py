@@ -117,9 +117,11 @@ class Job:
     @property
     def why_single(self) -> str:
         """What keeps steps from being merged, as a sentence."""
+        if self.why_not_driven:
+            return self.why_not_driven
         if self.policy.need is Need.SINGLE_STEPS:
             return f"The callback {self.policy.neediest} looks at each batch."
-        return self.why_not_driven or (self.batches.source.why_not_ahead if self.batches else "")
+        return self.batches.source.why_not_ahead if self.batches else ""
 
     def outlook(self) -> Outlook:
         batches, fit = self._generation.batch_count(self._data), self.fit or self
@@ -174,6 +176,9 @@ class Job:
         self.policy = hooks.policy_for(callbacks, self.mode, api)
         if self._is_patched:
             self.policy = Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
+        elif self.why_not_driven and self.policy.need is Need.SHOWS_LOGS:
+            # Only the driver sees a step's error, and so can show the pending logs ahead of it.
+            self.policy = self.policy._replace(need=Need.SINGLE_STEPS)
         self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
         for flag in filter(self._restore.get, self._flags):
             # Neither suits hooks that get the logs of several steps at once.
@@ -186,15 +191,17 @@ class Job:
             # Reading the logs waits for a GPU, so that is done for several steps at once.
             self._unshown.append((batch, None if self.mode == "predict" else logs))
             if (now := time.perf_counter()) >= self._next_draw:
-                unshown, self._unshown = self._unshown, []
                 self._next_draw = now + _SECONDS_BETWEEN_DRAWS
-                for each in unshown:
-                    self._end(*each)
+                self.show_logs()
 
-    def _after_batches(self, hook: str, *arguments: Any, **keywords: Any) -> None:
+    def show_logs(self) -> None:
+        """Gives the progress bar those that it has not had yet."""
         unshown, self._unshown = self._unshown, []
         for each in unshown:
             self._end(*each)
+
+    def _after_batches(self, hook: str, *arguments: Any, **keywords: Any) -> None:
+        self.show_logs()
         self._hooks[hook](*arguments, **keywords)
         if hook != "on_epoch_end":
             try:

@@ -133,7 +133,7 @@ def why_not_driven(model: Any, mode: str) -> str:
     )
     is_replaced = function is not None and not isinstance(function, StepDriver)
     if is_replaced or not keras_internals.is_trainer_file(make.__code__.co_filename):
-        return f"The model has its own {mode}_function."
+        return f"The model has its own {mode}_function, or had traced it before it was guarded."
     return ""
 
 

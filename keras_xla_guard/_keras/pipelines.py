@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._graph import effects, op_types
-from keras_xla_guard._graph.ir import VARIABLE_READS
+from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph.ir import BRANCHES, LOOPS
 
-_USUAL_BUFFER = 2
+# The stages that give only what their inputs, their functions and their files hold. A stage's
+# class and its op have the same name, but for an underscore and a version.
+_STAGE_NAME = re.compile(r"_?(\w+)Dataset(?:V\d)?")
+_KNOWN_STAGES = frozenset(
+    """AssertCardinality Batch Cache Concatenate Csv DirectedInterleave Filter FixedLengthRecord
+    FlatMap GroupByWindow IgnoreErrors Interleave Map Options PaddedBatch ParallelBatch
+    ParallelInterleave ParallelMap ParseExample Prefetch Random Range Rebatch Repeat Restructured
+    Scan Shard Shuffle Skip Take TakeWhile Tensor TensorSlice TextLine TFRecord Unbatch
+    Zip""".split()
+)
+# Ops that count as stateful, though they see nothing that a step changes.
+_KNOWN_STATEFUL_OPS = frozenset(
+    """Assert CheckNumerics DummyMemoryCache DummySeedGenerator LookupTableFindV2 LookupTableSizeV2
+    ReadFile StatefulPartitionedCall""".split()
+).union(BRANCHES, LOOPS)
 
 
 def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
@@ -29,44 +45,55 @@ def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
     return reader
 
 
-def with_a_shallow_buffer(dataset: Any) -> Any:
-    """Keras's pipeline around Python code, with the buffer that it has under single steps.
+def arrays_in(dataset: Any) -> Any:
+    """The nest of whole tensors from which Keras's pipeline for arrays gathers its batches.
 
-    Blocks drain a buffer that tunes itself, and so make it grow. None for any other pipeline.
+    None if some are ragged or sparse.
     """
-    is_prefetch = type(dataset).__name__ == "_PrefetchDataset"
-    return dataset._input_dataset.prefetch(_USUAL_BUFFER) if is_prefetch else None
+    while len(inputs := dataset._inputs()) > 0:
+        dataset = inputs[-1]  # The other input of Keras's `zip` gives the indices.
+    specs = tf.nest.flatten(dataset.element_spec)
+    none = tf.type_spec_from_value(None)
+    if not all(isinstance(each, tf.TensorSpec) or each == none for each in specs):
+        return None
+    tensors = iter(dataset._tensors)
+    leaves = [next(tensors) if isinstance(each, tf.TensorSpec) else None for each in specs]
+    return tf.nest.pack_sequence_as(dataset.element_spec, leaves)
 
 
 def can_be_read_ahead(dataset: Any) -> bool:
-    """False for a pipeline that could tell how far training has got, as Python code could."""
-    ops = _op_types_in(dataset)
-    return ops is not None and not any(
-        op in op_types.PYTHON_CALLS or op in VARIABLE_READS or effects.can_observe_order(op)
-        for op in ops
-    )
+    """True only if all its stages and ops are known not to tell how far training has got."""
+    stages, seen = [dataset], {id(dataset)}
+    for stage in stages:
+        kind = type(stage)
+        is_tensorflows = kind.__module__.startswith("tensorflow.python.data.")
+        if not (is_tensorflows and _is_a_known_stage(kind.__name__)):
+            return False
+        for wrapper in stage._functions():
+            graph = wrapper.function.graph
+            # A variant may be another dataset, whose stages cannot be seen from here.
+            if any(each.dtype == tf.variant for each in graph.inputs):
+                return False
+            if not all(map(_is_a_known_op, set(_op_types(graph)))):
+                return False
+        stages += [each for each in stage._inputs() if id(each) not in seen]
+        seen.update(map(id, stage._inputs()))
+    return True
 
 
-def _op_types_in(dataset: Any) -> set[str] | None:
-    """Those of all its functions, or None if some of them cannot be seen."""
-    found: set[str] = set()
-    datasets = {id(dataset): dataset}
-    pending = [dataset]
-    try:
-        for each in pending:
-            specs = tf.nest.flatten(each.element_spec)
-            if any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
-                return None
-            for wrapper in each._functions():
-                found.update(_op_types(wrapper.function.graph))
-            pending += [
-                datasets.setdefault(id(other), other)
-                for other in each._inputs()
-                if id(other) not in datasets
-            ]
-    except AttributeError:
-        return None
-    return found
+def _is_a_known_stage(name: str) -> bool:
+    match = _STAGE_NAME.fullmatch(name)
+    return match is not None and match[1] in _KNOWN_STAGES
+
+
+def _is_a_known_op(op: str) -> bool:
+    definition = tf_internals.op_def(op)
+    if definition is None or op in op_types.PYTHON_CALLS:
+        return False
+    if op_types.is_pipeline(op):
+        return _is_a_known_stage(op)
+    draws_numbers = any(attr.name == "seed2" for attr in definition.attr)
+    return not definition.is_stateful or draws_numbers or op in _KNOWN_STATEFUL_OPS
 
 
 def _op_types(graph: Any) -> Iterator[str]:

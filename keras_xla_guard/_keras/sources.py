@@ -32,6 +32,8 @@ class Batches:
         # The flat results of steps that have run ahead of their turn, and the trace that made them.
         self.results: collections.deque[Any] = collections.deque()
         self.shortcut: Any = None
+        # What the step after those has raised.
+        self.error: Exception | None = None
         # The batch that `next` has given last.
         self.latest: Any = None
 
@@ -183,27 +185,21 @@ class _ArrayBatches(Batches):
 class DatasetSource(Source):
     """A `tf.data` pipeline of dense batches: the user's own, or Keras's around Python code."""
 
-    def __init__(self, dataset: Any, is_prefetched: bool, is_read_whole: bool = True) -> None:
-        """Where Keras itself `is_prefetched`, the script cannot rely on when a batch is read.
-
-        Unless each epoch `is_read_whole`, it can still tell how many were read past an epoch's end.
-        """
+    def __init__(self, dataset: Any) -> None:
         super().__init__(dataset.element_spec)
-        if is_prefetched and not is_read_whole:
-            shallow = pipelines.with_a_shallow_buffer(dataset)
-            dataset, is_prefetched = (dataset, False) if shallow is None else (shallow, True)
-        self._dataset, self._is_prefetched = dataset, is_prefetched
+        self._dataset = dataset
 
-    @staticmethod
-    def can_read(dataset: Any) -> bool:
-        is_dataset = isinstance(dataset, tf.data.Dataset)
-        return is_dataset and tf_internals.is_synchronous() and is_dense(dataset.element_spec)
+    @classmethod
+    def of(cls, dataset: Any) -> DatasetSource | None:
+        """None for one that the guard cannot read."""
+        can_read = isinstance(dataset, tf.data.Dataset) and tf_internals.is_synchronous()
+        return cls(dataset) if can_read and is_dense(dataset.element_spec) else None
 
     @functools.cached_property
     def why_not_ahead(self) -> str:  # type: ignore[override]
-        if self._is_prefetched or pipelines.can_be_read_ahead(self._dataset):
+        if pipelines.can_be_read_ahead(self._dataset):
             return ""
-        return "The tf.data pipeline runs Python or reads a variable, so it is not read ahead."
+        return "The input may run Python or read a variable, so it is not read ahead."
 
     def _batches(self) -> Batches:
         return _DatasetBatches(self, self._dataset)
@@ -226,6 +222,7 @@ class _DatasetBatches(Batches):
         try:
             self.latest = self.source.nest(self.peek())
         except (StopIteration, tf.errors.OpError):
+            self.source.job().show_logs()
             raise
         except Exception as error:
             contain(error, self.source.job().note)

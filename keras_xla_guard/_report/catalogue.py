@@ -363,8 +363,14 @@ KINDS = {
         "The step goes on without XLA",
         "It has already drawn seeded tf.random numbers, and only its own kernels know how many.",
         "Left the step as it was, so that it draws the numbers that it would draw unguarded.",
-        'Guard it before its first call, or call compile() again. With mode="xla" it compiles, and '
-        "draws from new streams.",
+        "Guard it before its first call, or call compile() again.",
+    ),
+    "untested-release": Kind(
+        "note",
+        "Keras's own loop runs the steps",
+        "The guard has not been tested on this release.",
+        "Guarded each step, and left the loop, the input and the callbacks to Keras.",
+        f"{_NOTHING} A newer keras-xla-guard may be faster on small models.",
     ),
     "outside-unmatched": Kind(
         "note",

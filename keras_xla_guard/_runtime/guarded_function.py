@@ -22,7 +22,7 @@ from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._report.time_spent import TimeSpent
-from keras_xla_guard._runtime import reports, user_errors
+from keras_xla_guard._runtime import reports, stock_xla, user_errors
 from keras_xla_guard._runtime.dispatcher import Dispatcher, Setting, unsized_places
 from keras_xla_guard._runtime.event_log import EventLog
 from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
@@ -90,6 +90,8 @@ class GuardedFunction:
             # For when the traces have gone, as those inside another function do.
             self._last_reports: dict[Role, FunctionReport] = {}
             self._left_to_tensorflow.clear()
+            # Once the guard has left the traces to stock XLA: what runs each, by its name.
+            self._stock: dict[str, FlatCall] | None = None
             for traced in list(self._traced.values()):
                 if not traced.trace.has_pinned_streams:
                     traced.sessions, traced.state, traced.report = {}, None, None
@@ -97,6 +99,11 @@ class GuardedFunction:
                     traced.padded = None
             for method in self._methods:
                 method.reset(options)
+
+    def leave(self, to_xla: bool) -> None:
+        """The traces run unguarded from now on: plain, or else in stock XLA."""
+        self.reset(dataclasses.replace(self.options, mode="off"))
+        self._stock = {} if to_xla else None
 
     def run(
         self,
@@ -111,7 +118,7 @@ class GuardedFunction:
         if traced is None and not is_off:
             traced = self._meet(function, role, inputs, only_marked)
         if traced is None or is_off or traced.has_faulted:
-            _take(self._last_rung(function), None, inputs, progress)
+            _take(self._unguarded(function, inputs), None, inputs, progress)
             return
         self._calls += 1
         traced, key, route = self._route(traced, inputs)
@@ -155,6 +162,13 @@ class GuardedFunction:
             last_rung = self._last_rung(function)
             self.note(fault_finding(error))
             return last_rung
+
+    def _unguarded(self, function: TracedFunction, inputs: list[tf.Tensor]) -> FlatCall:
+        if (stock := self._stock) is None:
+            return self._last_rung(function)
+        if function.name not in stock:
+            stock[function.name] = stock_xla.call_of(function, inputs)
+        return stock[function.name]
 
     def _last_rung(self, function: TracedFunction) -> FlatCall:
         traced = self._traced.get(function.name)
@@ -238,7 +252,6 @@ class GuardedFunction:
                 trace = Trace(
                     function,
                     only_marked,
-                    seed_shift=self.step.seed_shift,
                     is_as_written=self.step.unguarded is Unguarded.EAGER,
                 )
             except TooLargeError as error:

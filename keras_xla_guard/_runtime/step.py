@@ -42,8 +42,6 @@ class Step:
     outlook: Callable[[], Outlook] = Outlook
     # Whether a message has to start a new line, since a progress bar is on the present one.
     start_new_line: Callable[[], bool] = bool
-    # Moves the seeds of `tf.random` ops, whose own streams an earlier trace has drawn from.
-    seed_shift: int = 0
 
     @property
     def has_gradients(self) -> bool:

@@ -28,13 +28,7 @@ from keras_xla_guard._rewrite.prepare import Prepared, prepare
 from keras_xla_guard._runtime.routes import StepCall
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
-from keras_xla_guard._trace.streams import (
-    STATELESS,
-    Stream,
-    StreamStates,
-    make_stateless,
-    shift_seeds,
-)
+from keras_xla_guard._trace.streams import STATELESS, Stream, StreamStates, make_stateless
 from keras_xla_guard._trial.whole_step import PlainStep
 
 # The training step of the largest keras.applications model has about a third as many.
@@ -64,7 +58,6 @@ class Trace:
         function: TracedFunction,
         only_marked: bool = False,
         keeps_samplers: bool = False,
-        seed_shift: int = 0,
         is_as_written: bool = False,
     ) -> None:
         """With `only_marked`, only the guarded functions that `function` calls may be compiled.
@@ -77,10 +70,12 @@ class Trace:
             function = function._replace(call=call)
         self._is_as_written = is_as_written
         self.function, self._only_marked = function, only_marked
-        self._keeps_samplers, self._seed_shift = keeps_samplers, seed_shift
+        self._keeps_samplers = keeps_samplers
         # What TensorFlow took for it, if the guard was there to see that.
         self.tracing_seconds = 0.0
         self.scan = scan(function.graph)
+        if function.is_compiled:
+            self.scan = dataclasses.replace(self.scan, largest_compiled=self.scan.size)
         if self.scan.size > MOST_OPS:
             raise TooLargeError(f"It has more than {MOST_OPS:,} ops.")
         ops, inputs = self.scan.op_counts, function.graph.inputs
@@ -111,7 +106,6 @@ class Trace:
         with self._lock:
             if self._imported is None:
                 graph = self._read()
-                shift_seeds(graph, self._seed_shift)
                 streams = [] if self._keeps_samplers else make_stateless(graph)
                 for place, node in enumerate(graph.walk()):
                     node.id, node.is_as_written = place, self._is_as_written
@@ -161,9 +155,7 @@ class Trace:
     @property
     def runs_as_traced(self) -> bool:
         """False if seeded draws must go on in another plan, or if the function itself uses XLA."""
-        seeded = self.scan.seeded_ops
-        is_shifted = bool(seeded and self._seed_shift)
-        return seeded.isdisjoint(STATELESS) and not (is_shifted or self.scan.largest_compiled)
+        return self.scan.seeded_ops.isdisjoint(STATELESS) and not self.scan.largest_compiled
 
     def last_rung(self, device: str) -> FlatCall:
         """The user's own function, wherever that is plain and can be left again."""

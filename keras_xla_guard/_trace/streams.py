@@ -15,7 +15,6 @@ from typing import NamedTuple, TypeVar
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._graph.attrs import encode
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.ir import Graph, Node, Value, argument, pass_into
 
@@ -39,14 +38,6 @@ class Stream(NamedTuple):
     seed: int
     seed2: int
     device: str
-
-
-def shift_seeds(graph: Graph, shift: int) -> None:
-    """Gives each seeded op another stream, which is just as repeatable."""
-    for node in graph.walk() if shift else ():
-        if "seed2" in node.attrs and (node.attrs["seed"].i or node.attrs["seed2"].i):
-            # TensorFlow's own seeds have 31 bits, so no other op has this one.
-            node.set_attr("seed2", encode("int", node.attrs["seed2"].i + (shift << 32)))
 
 
 def make_stateless(graph: Graph, device: str = "") -> list[Stream]:

@@ -1,6 +1,8 @@
 """Keras 2 (`tf_keras`), through every entry point and the command line."""
 
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -159,3 +161,29 @@ def test_it_is_not_imported_for_a_keras_3_user():
         model.fit(np.ones([4, 2]), np.ones(4), callbacks=[callback])
         assert "tf_keras" not in sys.modules
     """)
+
+
+def pickled(model):
+    """Keras 2 pickles only built models."""
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize(
+    "duplicate, is_built",
+    [(copy.copy, False), (copy.deepcopy, False), (copy.deepcopy, True), (pickled, True)],
+)
+def test_a_copy_is_a_plain_model(duplicate, is_built):
+    def build():
+        model = tf_keras.Sequential([tf_keras.layers.Dense(1)])
+        if is_built:
+            model.build((None, 4))
+        return model
+
+    model, x = guard(build()), normal(3, 4)
+    model.make_predict_function()
+    other = duplicate(model)
+    assert vars(other).keys() == vars(duplicate(build())).keys()
+    assert_close(other.predict(x, verbose=0), other(x))
+    assert model.built == is_built
+    with pytest.raises(ValueError, match="not guarded"):
+        report(other)

@@ -223,19 +223,3 @@ def test_the_callbacks_first_fit_shuffles_nests_as_plain_does(package, nest):
         return model.get_weights()
 
     assert_close(weights([XlaGuard(verbose=0)]), weights([]))
-
-
-@pytest.mark.parametrize("package", ["keras", "tf_keras"])
-def test_merged_steps_read_a_generator_no_further_than_keras_does(package):
-    pytest.importorskip(package)
-    model, drawn = build(importlib.import_module(package)), itertools.count()
-    batch = normal(BATCH, 4), normal(BATCH, 1)
-
-    def train():
-        start = next(drawn)
-        batches = (batch for _ in drawn)
-        model.fit(batches, steps_per_epoch=400, verbose=0, callbacks=[XlaGuard(verbose=0)])
-        assert next(drawn) - start <= 405
-
-    train_until(model, "steps-merged", train)
-    train()

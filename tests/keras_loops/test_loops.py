@@ -209,7 +209,7 @@ def test_unguard_leaves_nothing_behind():
     model.fit(X, Y, verbose=0)
     names = set(vars(model))
     guard(model).fit(X, Y, verbose=0)
-    assert set(vars(unguard(model))) == names and model.train_function is None
+    assert set(vars(unguard(model))) == names
 
 
 def test_a_subclasss_own_fit_and_step_run_as_in_plain():

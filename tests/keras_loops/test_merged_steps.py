@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import re
+import time
 import warnings
 
 import keras
@@ -181,6 +182,49 @@ def test_an_error_comes_after_the_same_steps(place, bad_step, groups):
     assert sum(groups) > 30
 
 
+@pytest.mark.parametrize("bad_step", [43, 47])
+@pytest.mark.parametrize("watcher", ["TensorBoard", "ProgbarLogger"])
+def test_hooks_get_the_logs_of_every_step_ahead_of_an_error(
+    watcher, bad_step, groups, tmp_path, monkeypatch
+):
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 50.0, "too large")]):
+            return tf.identity(x)
+
+    def build():
+        layers = keras.layers
+        model = keras.Sequential([keras.Input((4,)), layers.Lambda(checked), layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    def train(model):
+        x = X.copy()
+        x[4 * bad_step] = 99
+        fit(model, rows(), epochs=1)
+        for _ in range(2):
+            seen.clear()
+            board = [keras.callbacks.TensorBoard(tmp_path, write_graph=False, update_freq=1)]
+            options = {"callbacks": board} if watcher == "TensorBoard" else {"verbose": 1}
+            with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+                fit(model, rows(x), **options)
+            assert len(seen) == bad_step
+        for variable in (model.optimizer.iterations, *model.metrics_variables):
+            variable.assign(0)
+        return list(seen)
+
+    def scalar(name, value, *_, **__):
+        if name == "batch_loss":
+            seen.append(float(value))
+
+    seen = []
+    monkeypatch.setattr(keras.callbacks.TensorBoard(tmp_path).summary, "scalar", scalar)
+    monkeypatch.setattr(
+        keras.utils.Progbar, "update", lambda _, n, logs, **__: seen.append(dict(logs)["loss"])
+    )
+    both(build, train)
+    assert sum(groups) > 60
+
+
 def test_a_batch_that_makes_nan_in_plain_too_runs_once(groups):
     x = X.copy()
     x[170] = np.nan
@@ -243,6 +287,45 @@ def test_steps_stay_single_where_something_else_could_tell(watcher, groups):
 
     both(lambda: small_model(*[Callback()] * (watcher == "callback in the step")), train)
     assert not groups
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+@pytest.mark.parametrize("source", ["generator", "class", "tf.data"])
+def test_no_step_waits_for_a_later_batch_from_python(package, source, groups):
+    api = pytest.importorskip(package)
+    model = api.Sequential([api.Input((4,)), api.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+    fit(guard(model, verbose=0), rows(X[:200], Y[:200]))
+    assert groups
+    groups.clear()
+
+    def batch(index):
+        """Keras looks at the first few ahead of training."""
+        deadline = time.monotonic() + 20
+        while index > 3 and model.optimizer.iterations.numpy() < 100 + index:
+            assert time.monotonic() < deadline, "The step before this batch has not been made."
+            time.sleep(0.001)
+        return X[:4], Y[:4]
+
+    class Rollouts(getattr(api.utils, "PyDataset", api.utils.Sequence)):
+        def __len__(self):
+            return 30
+
+        def __getitem__(self, index):
+            return batch(index)
+
+    def rollouts():
+        yield from map(batch, range(30))
+
+    data = {
+        "generator": rollouts,
+        "class": Rollouts,
+        "tf.data": lambda: tf.data.Dataset.from_generator(
+            rollouts, output_signature=rows().element_spec
+        ),
+    }
+    fit(model, data[source](), epochs=1, steps_per_epoch=30)
+    assert model.optimizer.iterations.numpy() == 130 and not groups
 
 
 @in_xla

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, ids, only_function
+from support import assert_close, ids
 
 from keras_xla_guard import guard, unguard
 
@@ -41,6 +41,7 @@ def in_xla(model):
     "changes",
     [
         (stay, guard, unguard),
+        (stay, in_xla, guard),
         (in_xla, unguard, in_xla),
         (guard, unguard, stay),
         (in_xla, guard, stay),
@@ -48,13 +49,6 @@ def in_xla(model):
 )
 def test_a_model_goes_on_with_the_unguarded_stream(sampler, changes):
     assert_close(draws(sampler, *changes)[1], draws(sampler, stay, stay, stay)[1], atol=1e-5)
-
-
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_asking_for_xla_in_mid_stream_draws_new_numbers(sampler):
-    model, drawn = draws(sampler, stay, in_xla)
-    assert len({each.round(3).tobytes() for each in drawn}) == 4
-    assert only_function(model).regions
 
 
 def test_a_function_goes_on_with_its_stream_when_guarded_or_unguarded():
@@ -66,6 +60,7 @@ def test_a_function_goes_on_with_its_stream_when_guarded_or_unguarded():
 
     expected = drawn(tf.function, lambda function: function)[:2]
     assert_close(drawn(in_xla, unguard)[:2], expected, atol=1e-5)
-    *actual, guarded = drawn(tf.function, guard)
-    assert_close(actual, expected)
-    assert "stream-under-way" in ids(guarded)
+    for late_guard in (guard, in_xla):
+        *actual, guarded = drawn(tf.function, late_guard)
+        assert_close(actual, expected)
+        assert "stream-under-way" in ids(guarded)

@@ -1,0 +1,66 @@
+"""A `tf.data` pipeline is read ahead only if all that it does is known."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_xla_guard._keras.pipelines import can_be_read_ahead
+
+pytestmark = pytest.mark.core
+Dataset = tf.data.Dataset
+
+
+def numbers():
+    return Dataset.range(8)
+
+
+def from_python():
+    return Dataset.from_generator(lambda: range(8), output_signature=numbers().element_spec)
+
+
+def capturing(make, use):
+    captured = make()
+    return use(captured)
+
+
+class Wrapped(type(numbers())):
+    pass
+
+
+def table():
+    pairs = tf.lookup.KeyValueTensorInitializer(np.arange(3), np.arange(3))
+    return tf.lookup.StaticHashTable(pairs, 0)
+
+
+KNOWN = {
+    "usual stages": lambda: numbers().cache().shuffle(4).repeat().batch(2).prefetch(1),
+    "zip": lambda: Dataset.zip(Dataset.from_tensors(1), Dataset.from_tensor_slices([1])).take(1),
+    "random map": lambda: numbers().map(lambda x: tf.random.uniform([x]), 2).padded_batch(2),
+    "files": lambda: Dataset.from_tensor_slices(["a"]).interleave(tf.data.TFRecordDataset),
+    "lines": lambda: tf.data.TextLineDataset("a").map(tf.io.read_file).map(tf.io.decode_image),
+    "table": lambda: capturing(table, lambda t: numbers().map(t.lookup)),
+    "unbatch": lambda: numbers().batch(2).unbatch().filter(lambda x: x > 1),
+}
+OTHERS = {
+    "generator": from_python,
+    "stateless Python": lambda: numbers().map(
+        lambda x: tf.numpy_function(abs, [x], tf.int64, stateful=False)
+    ),
+    "variable": lambda: capturing(lambda: tf.Variable(1), lambda v: numbers().map(lambda _: v + 1)),
+    "clock": lambda: numbers().map(lambda _: tf.timestamp()),
+    "captured dataset": lambda: capturing(from_python, lambda d: numbers().flat_map(lambda _: d)),
+    "captured iterator": lambda: capturing(
+        lambda: iter(from_python()), lambda i: numbers().map(lambda _: i.get_next())
+    ),
+    "nested dataset": lambda: Dataset.from_tensors(from_python()).flat_map(lambda d: d),
+    "variant": lambda: tf.data.experimental.from_variant(
+        tf.data.experimental.to_variant(from_python()), numbers().element_spec
+    ),
+    "subclass": lambda: Wrapped(8),
+}
+
+
+@pytest.mark.parametrize("name", [*KNOWN, *OTHERS])
+def test_only_known_pipelines_are_read_ahead(name):
+    dataset = {**KNOWN, **OTHERS}[name]().take(4)
+    assert can_be_read_ahead(dataset) == (name in KNOWN)
