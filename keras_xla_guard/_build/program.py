@@ -92,6 +92,8 @@ def assemble_step(
         signal_between_devices(inner, assembler.placed)
     # Grappler would also optimise the plain form of every region, which may never run.
     optimized = any(is_heavy(node) for node in plan.outside)
+    # It would regroup the update differently for each plan, and so for each worker.
+    optimized = optimized and not prepared.target.is_in_a_cluster
     function = Function(define(program, "step", form), optimized=optimized, calls=assembler.calls)
     return function, assembler.takes_tables
 
