@@ -6,8 +6,11 @@ Each is written for any type, and counts for those that plain TensorFlow takes.
 import tensorflow as tf
 
 raw = tf.raw_ops
-# A trace refers to its variables and tables only weakly.
-KEPT = []
+TYPES = """bool uint8 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
+    complex64 string""".split()
+VARIABLES = {tf.as_dtype(each): tf.Variable(tf.zeros([12, 4], each)) for each in TYPES}
+KEYS = tf.constant([1, 2], tf.int64)
+TABLE = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(KEYS, KEYS * 3), -1)
 
 
 def length(x):
@@ -33,6 +36,11 @@ def by_time(x):
 def from_data(x, number):
     """`number`, where only the running step can know it."""
     return number + tf.cast(tf.reduce_any(tf.math.is_nan(tf.cast(x[0, 0], "float32"))), "int32")
+
+
+def mean(x, axis):
+    """In float16, plain's sum of the lowest numbers overflows though their mean does not."""
+    return tf.reduce_mean(x / 16 if x.dtype == tf.float16 else x, axis)
 
 
 def gradient(function):
@@ -72,9 +80,7 @@ def item_of_a_list(x):
 
 
 def added_to_a_variable(x):
-    with tf.init_scope():
-        variable = tf.Variable(tf.zeros([12, 4], x.dtype))
-    KEPT.append(variable)
+    variable = VARIABLES[x.dtype]
     variable.assign(tf.zeros_like(variable))
     variable.scatter_add(tf.IndexedSlices(x[0], tf.range(length(x))))
     return variable.read_value()
@@ -85,14 +91,6 @@ def normalized(x):
     return raw.FusedBatchNormV3(x=image(x), **statistics, is_training=False)[0]
 
 
-def looked_up(x):
-    with tf.init_scope():
-        keys = tf.constant([1, 2], tf.int64)
-        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, keys * 3), -1)
-    KEPT.append(table)
-    return table.lookup(x)
-
-
 def asserted(x):
     with tf.control_dependencies([tf.Assert(length(x) > 4, [x])]):
         return tf.identity(x)
@@ -100,7 +98,7 @@ def asserted(x):
 
 def list_length(x):
     items = raw.TensorListReserve(
-        element_shape=[], num_elements=length(x) - 5, element_dtype=x.dtype
+        element_shape=[4], num_elements=length(x) - 5, element_dtype=x.dtype
     )
     return x, raw.TensorListLength(input_handle=items)
 
@@ -108,7 +106,7 @@ def list_length(x):
 # They take a tensor of the shape [2, length, 4]. Many are refused by plain at some lengths.
 LENGTHS = {
     "Sum": lambda x: tf.reduce_sum(x, 1),
-    "Mean": lambda x: tf.reduce_mean(x, 1),
+    "Mean": lambda x: mean(x, 1),
     "Prod": lambda x: tf.reduce_prod(x, 1),
     "Max": lambda x: tf.reduce_max(x, 1),
     "Min": lambda x: tf.reduce_min(x, [0, 1]),
@@ -155,7 +153,7 @@ LENGTHS = {
     "MatrixBandPart by data": lambda x: tf.linalg.band_part(x, from_data(x, 5), 0),
     "MatrixBandPart by length": lambda x: tf.linalg.band_part(x, 16 - length(x) // 2 * 2, 0),
     "Bitcast": lambda x: tf.bitcast(tf.math.real(x), tf.uint8),
-    "LookupTableFindV2": looked_up,
+    "LookupTableFindV2": lambda x: TABLE.lookup(x),
     "Assert": asserted,
     "OneHot": lambda x: tf.one_hot([0, 6], length(x) - 3, dtype=x.dtype),
     "SparseSoftmaxCrossEntropyWithLogits": lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(
@@ -240,7 +238,7 @@ def stitched(x):
 # They take those rows of a tensor of the shape [6, 4] that a mask has left, which may be none.
 MASKED = {
     "Sum": lambda x: tf.reduce_sum(x, 0),
-    "Mean": lambda x: tf.reduce_mean(x, 0),
+    "Mean": lambda x: mean(x, 0),
     "Prod": lambda x: tf.reduce_prod(x, 0),
     "Max": lambda x: tf.reduce_max(x, 0),
     "Min": tf.reduce_min,

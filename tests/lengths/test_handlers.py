@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pytest
 import tensorflow as tf
-from handler_cases import LENGTHS, MASKED, SOURCES
+from handler_cases import LENGTHS, MASKED, SOURCES, TYPES
 from support import RETREATS, assert_close, ids
 
 from keras_xla_guard import guard, report
@@ -17,8 +17,6 @@ from keras_xla_guard._rewrite.lengths import walk as lengths_walk
 from keras_xla_guard._rewrite.padding import walk as padding_walk
 from keras_xla_guard._runtime import padded_trace
 
-TYPES = """bool uint8 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
-    complex64 string""".split()
 LENGTHS_SAMPLE = """
     ArgMax:bool ArgMin:bool ArgMax:uint8 ArgMin:float16 Max:bfloat16 Min:uint64 Prod:complex64
     TopKV2:int8 TopKV2:float32 Unique:float32 Unique:int32 ConcatV2:string AdjustContrastv2:float32
@@ -83,12 +81,18 @@ def outcome(function, call):
         return type(error)
 
 
+def runs(function, call):
+    try:
+        function(*call)
+    except (TypeError, ValueError, AttributeError, tf.errors.OpError):
+        return False
+    return True
+
+
 def assert_same_outcomes(function, signature, first_calls, later_calls):
     """The trials see only `first_calls`, and so cannot catch what goes wrong on the others."""
     plain = tf.function(function, input_signature=signature, autograph=False)
-    try:
-        plain(*first_calls[0])
-    except (TypeError, ValueError, AttributeError, tf.errors.OpError):
+    if not runs(plain, first_calls[0]):
         pytest.skip("Plain TensorFlow does not take this type here.")
     guarded = guard(function, input_signature=signature, autograph=False, mode="xla", verbose=0)
     tolerance = {tf.float16: 1e-2, tf.bfloat16: 5e-2}.get(signature[0].dtype, 1e-5)
@@ -149,3 +153,15 @@ def test_sizes_from_the_data(name, dtype):
 def test_every_handler_has_a_case(handlers, names):
     tried = {handlers.get(name.split()[0]) for name in names}
     assert not {each.__name__ for each in handlers.values() if each not in tried}
+
+
+def test_no_case_is_skipped_for_every_type():
+    mask = tf.range(6) < 4
+    for cases, shape, others in (
+        (LENGTHS, (2, 10, 4), []),
+        (MASKED, (4, 4), []),
+        (SOURCES, (6, 4), [mask]),
+    ):
+        for name, case in cases.items():
+            calls = ([ordinary(shape, each), *others] for each in (tf.float32, tf.int64, tf.bool))
+            assert any(runs(tf.function(case, autograph=False), call) for call in calls), name
