@@ -125,6 +125,22 @@ def test_ops_outside_xla_get_each_batch(groups):
     assert sum(groups) > 50
 
 
+def test_logs_of_any_type_and_shape_come_out_of_a_block(groups):
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            super().train_step(data)
+            signs = tf.cast(data[0] > 0, tf.int32)
+            return {"positive": tf.reduce_sum(signs, 0), "largest": tf.reduce_max(data[0])}
+
+    def build():
+        model = Counting([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    both(build, lambda model: fit(model, rows(X[:200], Y[:200])))
+    assert groups
+
+
 def test_predictions_come_in_order(groups):
     def predict(model):
         return [model.predict(x, 4, verbose=0, steps=n) for x, n in ((X, None), (-X, 29))]
