@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import traceback
 from collections.abc import Hashable, Iterator
@@ -17,12 +18,14 @@ ATTACHMENTS = ("_keras_mask", "_keras_logits")
 class Calls:
     """For the models of one version of Keras."""
 
-    def __init__(self, model: Any) -> None:
-        self._is_keras_2 = keras_adapters.is_of_keras_2(model)
-        name = "tf_keras.src.engine.base_layer_utils"
-        self._state = importlib.import_module(
-            name if self._is_keras_2 else "keras.src.backend.common.global_state"
-        )
+    def __init__(self, is_keras_2: bool) -> None:
+        self._is_keras_2 = is_keras_2
+
+    @functools.cached_property
+    def _state(self) -> Any:
+        if self._is_keras_2:
+            return importlib.import_module("tf_keras.src.engine.base_layer_utils")
+        return importlib.import_module("keras.src.backend.common.global_state")
 
     def context(self, model: Any) -> Hashable | None:
         """What its layers inherit in this call, such as `training`.

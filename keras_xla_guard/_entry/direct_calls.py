@@ -17,7 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import keras_calls, keras_internals, tf_internals
+from keras_xla_guard._compat import keras_adapters, keras_calls, keras_internals, tf_internals
 from keras_xla_guard._entry import call_arguments, functions
 from keras_xla_guard._entry.call_arguments import Shapes
 from keras_xla_guard._entry.checked_call import UNDER_A_TAPE, CheckedCall
@@ -62,7 +62,7 @@ class _Call:
 
 def guarded_call(model: Any, guard: GuardedFunction) -> Any:
     """What stands in for `call` on this one model."""
-    calls = _DirectCalls(model, guard)
+    calls = _DirectCalls(keras_adapters.is_of_keras_2(model), guard)
 
     def choose(self: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
         try:
@@ -84,8 +84,8 @@ def guarded_call(model: Any, guard: GuardedFunction) -> Any:
 
 
 class _DirectCalls:
-    def __init__(self, model: Any, guard: GuardedFunction) -> None:
-        self._calls, self._guard = keras_calls.Calls(model), guard
+    def __init__(self, is_keras_2: bool, guard: GuardedFunction) -> None:
+        self._calls, self._guard = keras_calls.Calls(is_keras_2), guard
         self.has_faulted = self._is_opaque = False
         self._kinds: dict[Hashable, _Kind] = {}
         self._declared: Shapes | None = None

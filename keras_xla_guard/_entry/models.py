@@ -71,9 +71,9 @@ class _Maker:
 
     def __init__(self, model: Any, step: str, state: ModelGuard) -> None:
         self._model, self._step, self.state = weakref.ref(model), step, state
-        self._running, self._untested = RunningJob(), _untested(model)
+        self._running = RunningJob()
         # Whether the guard takes part in the loop around this step.
-        self._joins_the_loop = step in STEPS and not self._untested
+        self._joins_the_loop = step in STEPS and not _untested(model)
 
     def __call__(self, force: bool = False) -> Any:
         model, name = self._model(), f"{self._step}_function"
@@ -97,8 +97,6 @@ class _Maker:
             if not state.options.is_off:
                 state.general.note(Finding("not-applicable", detail=reason))
             return make()
-        if self._untested and not state.options.is_off:
-            state.general.note(Finding("untested-release", detail=f"Found {self._untested}."))
         with keras_internals.making_functions:
             before = getattr(model, name, None)
             with keras_internals.jit_compile_off(model):
@@ -230,7 +228,10 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
         if step in steps and name not in vars(model) and hasattr(type(model), name):
             method = methods.guarded_method(model, name, state.applies_to, state.general.note)
             object.__setattr__(model, name, method)
-    if CALL in steps and CALL not in vars(model) and not unsupported_situation(model):
+    if _untested(model) and not options.is_off:
+        state.general.note(Finding("untested-release", detail=f"Found {_untested(model)}."))
+    can_call = not (_untested(model) or unsupported_situation(model))
+    if can_call and CALL in steps and CALL not in vars(model):
         call = Step(StepKind.CALL, CALL, Unguarded.EAGER, keras_internals.layer_names(model))
         guard = state.steps[CALL] = GuardedFunction(call, state.options, state.defects)
         object.__setattr__(model, CALL, direct_calls.guarded_call(model, guard))
