@@ -85,8 +85,11 @@ def guard_function(function: Any, options: Options, tracing: dict[str, Any]) -> 
         keep_streams(function, GuardedFunction(step, options))
         return function
     if function_hooks.has_python_source(function):
+        # A new trace might see other Python than those that the function has, so it calls them.
+        keeps_traces = not tracing and bool(function_hooks.traced_graphs(function))
         tracing = {**function_hooks.function_arguments(function), **tracing}
-        function = function.python_function
+        source = function.python_function
+        function = functools.wraps(source)(_calling(function)) if keeps_traces else source
     elif isinstance(function, tf.types.experimental.Callable):
         function = _calling(function)
     return _new_function(function, tracing, step, options)

@@ -190,3 +190,18 @@ def test_a_plan_with_nothing_in_xla_is_not_called_a_choice():
     function = guard(tf.function(lambda text: tf.strings.upper(text), jit_compile=True))
     assert function(tf.constant("a")) == "A"
     assert "plan-chosen" not in ids(function) and not only_function(function).regions
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_function_that_has_run_keeps_its_traces(jit_compile):
+    settings = {"gain": 2.0}
+
+    @tf.function(jit_compile=jit_compile, input_signature=[tf.TensorSpec([3])])
+    def scaled(x):
+        return tf.tanh(x) * settings["gain"]
+
+    expected = scaled(tf.ones(3))
+    settings["gain"] = 5.0
+    guarded = guard(scaled, mode="xla", verbose=0)
+    assert_close([guarded(tf.ones(3)), guarded(x=tf.ones(3))], [expected] * 2)
+    assert only_function(guarded).verified and guarded.__name__ == "scaled"
