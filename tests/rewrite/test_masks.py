@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_compiles_whole, assert_runs_outside, normal, with_gradient
+from support import assert_compiles_whole, assert_runs_outside, normal, run_both, with_gradient
 
 pytestmark = pytest.mark.core
 
@@ -33,3 +33,12 @@ def test_padding_never_reaches_a_result(use):
 def test_other_uses_run_outside(use):
     calls = [(normal(5), mask) for mask in MASKS[:3]]
     assert_runs_outside(lambda x, mask: use(tf.boolean_mask(x, mask)) * 2, *calls, op="Where")
+
+
+def test_an_op_that_does_not_broadcast_refuses_an_empty_selection():
+    def total(x):
+        return tf.reduce_sum(tf.add_n([tf.boolean_mask(x, x[:, 0] > 0), tf.tanh(x)]))
+
+    guarded = run_both(total, tf.ones([1, 3]))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        guarded(-tf.ones([1, 3]))

@@ -31,9 +31,15 @@ def elementwise(at: At) -> None:
             spans_rows = at.rank(place) == rank or (at.node.op == "Select" and at.rank(place) > 0)
             if place in padded and not spans_rows:
                 raise Declined(f"{at.node.op} would move the padding off the first axis")
-            if place not in padded and spans_rows and at.inputs[place].shape[0] != 1:
+            if place not in padded and spans_rows and not _broadcasts_one_row(at, place):
                 raise Declined(f"{at.node.op} joins it with a tensor of another size")
     at.mark_padded(at.shared_count(*padded))
+
+
+def _broadcasts_one_row(at: At, place: int) -> bool:
+    """The ops named here broadcast nothing, so plain refuses any other number of true rows."""
+    op = at.node.op
+    return at.inputs[place].shape[0] == 1 and not (op in ("AddN", "Select") or op.endswith("Grad"))
 
 
 @handles("IdentityN")
