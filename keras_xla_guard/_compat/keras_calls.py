@@ -5,14 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import random
 import traceback
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 from keras_xla_guard._compat import keras_adapters, tf_internals
 
 # What a layer leaves on its results, for later layers and for losses.
-ATTACHMENTS = ("_keras_mask", "_keras_logits")
+LOGITS = "_keras_logits"
+ATTACHMENTS = ("_keras_mask", LOGITS)
+
+
+def has_attachments(tensor: Any) -> bool:
+    return any(getattr(tensor, name, None) is not None for name in ATTACHMENTS)
 
 
 class Calls:
@@ -64,12 +72,14 @@ class Calls:
         if not self._is_keras_2:
             layer._loss_ids.add(id(loss))
 
-    def python_seeds(self) -> Any:
-        """Keras 2 draws some seeds in Python, from a generator of its own."""
-        if not self._is_keras_2:
-            return None
-        seeds = importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR
-        return getattr(seeds, "generator", None)
+    def python_generators(self) -> list[Any]:
+        """Their states. A few of Keras's layers draw from these, and Keras 2 has one of its own."""
+        _, numbers, *place = np.random.get_state()
+        states = [random.getstate(), numbers.tobytes(), place]
+        if self._is_keras_2:
+            seeds = importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR
+            states.append(getattr(seeds, "generator", random).getstate())
+        return states
 
 
 def is_recorded() -> bool:

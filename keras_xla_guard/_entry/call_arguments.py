@@ -28,7 +28,7 @@ def described(value: Any, tensors: list[tf.Tensor], takes_any_mapping: bool = Fa
     if kind in (tuple, list):
         return kind, *[described(each, tensors, takes_any_mapping) for each in value]
     if _is_a_tensor(value):
-        if any(getattr(value, name, None) is not None for name in keras_calls.ATTACHMENTS):
+        if keras_calls.has_attachments(value):
             raise Irregular
         tensors.append(tensor := tf.constant(value) if kind is np.ndarray else value)
         return kind, tensor.dtype, len(tf_internals.shape_tuple(tensor))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat import keras_calls, tf_internals
@@ -32,12 +30,9 @@ UNDER_A_TAPE = (
 
 
 class CheckedCall:
-    def __init__(
-        self, trace: Callable[[], TracedCall], calls: keras_calls.Calls, is_recorded: bool
-    ) -> None:
+    def __init__(self, traced: TracedCall, is_recorded: bool) -> None:
         """Raises `StaysEager` where the trace's graph shows that it would differ."""
-        with _refusing_python_draws(calls):
-            self.traced = trace()
+        self.traced = traced
         self._trace = Trace(TracedFunction.of(self.traced.concrete), is_as_written=True)
         self._is_recorded, graph = is_recorded, self._trace.graph
         self._refuse_what_would_differ()
@@ -62,6 +57,8 @@ class CheckedCall:
             raise StaysEager("A layer has a side effect, such as a print or a Python callback.")
         if not all(type(each) is tf.TensorSpec for each in _result_specs(self.traced)):
             raise StaysEager("It has a ragged or sparse result.")
+        if self.traced.touches_its_inputs:
+            raise StaysEager("It returns one of its inputs, or leaves a mask on one.")
         has_a_branch = any(node.op in BRANCHES for node in nodes)
         if self._is_recorded and (has_a_branch or self.traced.float_results > 1):
             raise StaysEager(UNDER_A_TAPE)
@@ -134,22 +131,6 @@ class CheckedCall:
         for place, content in before.items():
             assign(inputs[place], content)
         return eager()
-
-
-@contextlib.contextmanager
-def _refusing_python_draws(calls: keras_calls.Calls) -> Iterator[None]:
-    """A few of Keras's layers draw in Python. A trace would repeat that one draw for ever."""
-    generators = [random, *filter(None, [calls.python_seeds()])]
-    states, numpy_state = [each.getstate() for each in generators], np.random.get_state()
-    try:
-        yield
-        has_drawn = states != [each.getstate() for each in generators]
-        if has_drawn or not all(map(np.array_equal, numpy_state, np.random.get_state())):
-            raise StaysEager("A layer draws a number in Python, anew in each call.")
-    finally:
-        np.random.set_state(numpy_state)
-        for generator, state in zip(generators, states, strict=True):
-            generator.setstate(state)
 
 
 def _result_specs(traced: TracedCall) -> list[tf.TypeSpec]:

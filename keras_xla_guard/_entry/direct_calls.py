@@ -140,6 +140,8 @@ class _DirectCalls:
         return functools.partial(traced, call.tensors) if traced else None
 
     def _unasked(self, call: _Call, kind: _Kind) -> Run | None:
+        if len(set(map(id, call.tensors))) < len(call.tensors):
+            return None  # Keras tells tensors apart by their identity.
         for checked in kind.checked:
             if _takes(checked.traced, call) and self._is_unchanged(call.model):
                 if checked.meets_second_gradients(call.tensors):
@@ -179,19 +181,24 @@ class _DirectCalls:
         """This call is still eager. It shows whether calls change the layers, as a first may."""
         with self._working(kind):
             self._is_unchanged(call.model)
+        generators = self._calls.python_generators()
         with self._calls.keeping_the_context():
             outputs = call.eager()
+        has_drawn = generators != self._calls.python_generators()
         results = [each for each in tf.nest.flatten(outputs) if isinstance(each, tf.Tensor)]
         is_recorded = keras_calls.is_recorded()
         is_nested = keras_calls.may_take_second_gradients(results)
         with self._working(kind):
-            if self._fingerprint is None or not self._is_unchanged(call.model):
+            if has_drawn and kind.eager.patience > 2:
+                raise StaysEager("Python's random numbers move during its calls.")
+            # Another thread may have drawn them, so a later call gets a chance too.
+            if has_drawn or self._fingerprint is None or not self._is_unchanged(call.model):
                 kind.eager.start_again(was_in_vain=True)
             elif is_nested:
                 raise StaysEager(UNDER_A_TAPE)
             else:
-                trace = functools.partial(self._trace, call, kind, self._fingerprint.layers, False)
-                checked = CheckedCall(trace, self._calls, is_recorded)
+                traced = self._trace(call, kind, self._fingerprint.layers, autograph=False)
+                checked = CheckedCall(traced, is_recorded)
                 if not self._is_unchanged(call.model):
                     raise StaysEager("A layer changes one of its attributes when it is traced.")
                 kind.checked = [*kind.checked, checked]

@@ -226,7 +226,7 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
         object.__setattr__(model, "__getstate__", types.MethodType(_plain_state, model))
     for name, step in () if _untested(model) else MODES.items():
         if step in steps and name not in vars(model) and hasattr(type(model), name):
-            method = methods.guarded_method(model, name, state.applies_to, state.general.note)
+            method = methods.guarded_method(model, name, guard_of)
             object.__setattr__(model, name, method)
     if _untested(model) and not options.is_off:
         state.general.note(Finding("untested-release", detail=f"Found {_untested(model)}."))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from keras_xla_guard._compat import keras_calls, tf_internals
 from keras_xla_guard._faults import let_through
 
 Tensors = list[tf.Tensor]
+_ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
 
 class StaysEager(Exception):
@@ -48,6 +50,10 @@ class TracedCall:
                 for name in keras_calls.ATTACHMENTS
                 if tf.is_tensor(getattr(self._leaves[place], name, None))
             ]
+            self.touches_its_inputs = any(
+                keras_calls.has_attachments(each) or id(each) in map(id, self._leaves)
+                for each in tensors
+            )
             return self.results(self.outputs) + losses
 
         tf_internals.hide_from_autograph(model_call)
@@ -85,14 +91,31 @@ class TracedCall:
     def float_results(self) -> int:
         """How many outputs and added losses a tape could start from."""
         floats = [place for place in self._places if self._leaves[place].dtype.is_floating]
-        return len(floats) + len(self._with_losses)
+        logits = [place for place, name in self._attached if name == keras_calls.LOGITS]
+        return len(floats) + len(logits) - len(self._activations) + len(self._with_losses)
+
+    @functools.cached_property
+    def _activations(self) -> dict[int, Callable[[tf.Tensor], tf.Tensor]]:
+        """By place, the op that makes an output from the logits that are attached to it."""
+        leaves = {i: self._leaves[i] for i, name in self._attached if name == keras_calls.LOGITS}
+        return {
+            place: _ACTIVATIONS[leaf.op.type]
+            for place, leaf in leaves.items()
+            if leaf.op.type in _ACTIVATIONS
+            and leaf.op.inputs[0] is getattr(leaf, keras_calls.LOGITS)
+        }
 
     def __call__(self, tensors: Tensors) -> Any:
         results, leaves = iter(self._function(*tensors)), list(self._leaves)
         for place in self._places:
             leaves[place] = next(results)
-        for place, name in self._attached:
-            setattr(leaves[place], name, next(results))
+        attached = [(place, name, next(results)) for place, name in self._attached]
+        for place, name, value in attached if keras_calls.is_recorded() else ():
+            if name == keras_calls.LOGITS and place in self._activations:
+                # A tape has to see that the output follows from its logits.
+                leaves[place] = self._activations[place](value)
+        for place, name, value in attached:
+            setattr(leaves[place], name, value)
         for layer, loss in zip(self._with_losses, results, strict=True):
             self._calls.add_loss(layer, loss)
         return tf.nest.pack_sequence_as(self.outputs, leaves)

@@ -43,30 +43,39 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def guarded_method(model: Any, name: str, is_on: Callable[[Any], bool], note: Note) -> Any:
-    """What stands in for the method on this one model. `is_on` says if the guard applies now."""
+def guarded_method(model: Any, name: str, guard_of: Callable[[Any], Any]) -> Any:
+    """What stands in for the method on this one model.
+
+    It looks the model's guard up in each call, so that it can be pickled with a copy of the model.
+    """
 
     @functools.wraps(getattr(type(model), name))
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run, call = getattr(type(self), name), Call(self, MODES[name])
-        try:
-            if is_on(self) and not why_not_driven(self, call.mode):
-                run = _with_the_guards_parts(run, call, args, kwargs)
-        except Exception as error:
-            contain(error, note)
-        _calls.stack.append(call)
-        try:
-            return run(self, *args, **kwargs)
-        finally:
-            _calls.stack.pop()
-            try:
-                if call.job is not None:
-                    call.job.end()
-            except Exception as error:
-                contain(error, note)
+        return _run(self, name, guard_of(self), args, kwargs)
 
     method.is_guards = True  # type: ignore[attr-defined]
     return types.MethodType(method, model)
+
+
+def _run(model: Any, name: str, guard: Any, args: Any, kwargs: Any) -> Any:
+    run, call = getattr(type(model), name), Call(model, MODES[name])
+    if guard is None:
+        return run(model, *args, **kwargs)
+    try:
+        if guard.applies_to(model) and not why_not_driven(model, call.mode):
+            run = _with_the_guards_parts(run, call, args, kwargs)
+    except Exception as error:
+        contain(error, guard.general.note)
+    _calls.stack.append(call)
+    try:
+        return run(model, *args, **kwargs)
+    finally:
+        _calls.stack.pop()
+        try:
+            if call.job is not None:
+                call.job.end()
+        except Exception as error:
+            contain(error, guard.general.note)
 
 
 def _with_the_guards_parts(method: Any, call: Call, args: Any, kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ _KERAS = tuple(each.package for each in keras_adapters.ADAPTERS)
 _GUARD = __name__.partition(".")[0]
 # Keras's classes also take base classes and decorators from these.
 _BEHIND_KERAS = (*_KERAS, _GUARD, *"tensorflow abc contextlib dataclasses reprlib typing".split())
+_CACHED_FUNCTION = type(functools.cache(abs))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 
@@ -49,17 +50,22 @@ class Fingerprint:
         self._settings = keras_objects.global_settings(thing)
         # Equal for two objects that differ at most in which variables they have.
         self.value = self._describe(thing), *(self._describe(read()) for read in self._settings)
+        self._namespaces = keras_objects.namespaces_of_ops(thing)
+        self._functions = [_checked_copy(each) for each in self._namespaces]
         self._views = [vars(each).values() for each in self._objects] + self._containers
+        names = (name for each in self._objects for name in vars(each))
+        self._matters = [not keras_objects.is_bookkeeping(name) for name in names]
         self._outline, self._contents = self._outline_now(), list(self._contents_now())
 
     def holds(self) -> bool:
-        """A quick test that nothing has changed. It also fails on Keras's own bookkeeping."""
-        is_alike = self._outline_now() == self._outline
+        """A quick test that nothing has changed. It also fails on an equal new value."""
+        is_alike = self._outline_now() == self._outline and self._namespaces == self._functions
         return is_alike and all(map(operator.is_, self._contents_now(), self._contents))
 
     def is_same(self, other: Fingerprint) -> bool:
         """Whether a trace that was made under `other` still stands for the object."""
-        return self.value == other.value and all(map(operator.is_, self.variables, other.variables))
+        is_alike = self.value == other.value and self._functions == other._functions
+        return is_alike and all(map(operator.is_, self.variables, other.variables))
 
     def _outline_now(self) -> list[Any]:
         """What is compared by equality."""
@@ -69,7 +75,8 @@ class Fingerprint:
     def _contents_now(self) -> Iterator[Any]:
         """What is compared by identity."""
         settings = [read() for read in self._settings]
-        return itertools.chain(*self._views, map(type, self._objects), settings)
+        values = itertools.chain(*self._views, map(type, self._objects), settings)
+        return itertools.compress(values, itertools.chain(self._matters, itertools.repeat(True)))
 
     def _describe(self, thing: Any) -> Hashable:
         kind: Any = type(thing)
@@ -175,12 +182,13 @@ def _module_behind(function: Any) -> str:
     return getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
 
 
-# The members that each class had when it last passed. Checking them takes longer than a small job.
-_passed: dict[type, list[Any]] = {}
+# The members that each had when it last passed. Checking them takes longer than a small job.
+_passed_classes: dict[type, list[Any]] = {}
+_passed_modules: dict[str, dict[str, Any]] = {}
 
 
 def _check_class(kind: type) -> None:
-    members, before = list(vars(kind).values()), _passed.get(kind, [])
+    members, before = list(vars(kind).values()), _passed_classes.get(kind, [])
     if len(members) == len(before) and all(map(operator.is_, members, before)):
         return
     if not _is_defined_in(kind, _BEHIND_KERAS):
@@ -188,7 +196,18 @@ def _check_class(kind: type) -> None:
     for name, member in vars(kind).items():
         if not _is_library_code(member, set()):
             raise Opaque(f"has had `{kind.__name__}.{name}` replaced")
-    _passed[kind] = members
+    _passed_classes[kind] = members
+
+
+def _checked_copy(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Of a module through which layers reach their ops. Raises `Opaque` if one is patched."""
+    module = namespace["__name__"]
+    if _passed_modules.get(module) != namespace:
+        for name, member in namespace.items():
+            if not (issubclass(type(member), type) or _is_library_code(member, set())):
+                raise Opaque(f"may call `{module}.{name}`, which has been replaced")
+        _passed_modules[module] = dict(namespace)
+    return _passed_modules[module]
 
 
 def _is_library_code(member: Any, seen: set[int]) -> bool:
@@ -205,6 +224,10 @@ def _is_library_code(member: Any, seen: set[int]) -> bool:
         inner = [member.fget, member.fset]
     elif kind in (classmethod, staticmethod, types.MethodType):
         inner = [member.__func__]
+    elif kind is functools.partial:
+        inner = [member.func]
+    elif kind is _CACHED_FUNCTION:
+        inner = [member.__wrapped__]
     elif issubclass(kind, type):
         return _package(member.__module__) in (*_BEHIND_KERAS, "builtins")
     elif callable(member) or hasattr(kind, "__get__"):

@@ -79,7 +79,10 @@ class Call(NamedTuple):
     def room_in_a_block(self, trace: Trace) -> int:
         """The most steps that a block could hold, or 0 if none can start with this one."""
         upcoming, few = self.upcoming, BATCHES_TO_VERIFY
-        if upcoming is None or upcoming.steps < few or upcoming.count_alike(few) < few:
+        if upcoming is None or upcoming.steps < few:
+            return 0
+        # Such a step is never merged, so no batch is read ahead to find out whether it could be.
+        if not trace.may_change_other_state and upcoming.count_alike(few) < few:
             return 0
         batch = sum(map(byte_size, self.inputs[: trace.function.argument_count]))
         room = _BYTES_PER_BLOCK // max(batch, 1)

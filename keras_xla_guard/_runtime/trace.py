@@ -16,7 +16,7 @@ from keras_xla_guard._diagnose.counters import counters_without_a_batch
 from keras_xla_guard._diagnose.requests import requested_outside
 from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
 from keras_xla_guard._faults import let_through
-from keras_xla_guard._graph import op_types
+from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.cut import cut_out
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
@@ -87,6 +87,8 @@ class Trace:
             hash(repr((sorted(ops.items()), [t.shape for t in inputs], variables)))
         )
         self.writes = any(op_types.writes_a_variable(op) or op in STATELESS for op in ops)
+        # Such as a table or a file, which an input pipeline might read.
+        self.may_change_other_state = any(map(effects.can_observe_order, ops))
         self._lock = threading.RLock()
         self._imported: tuple[Graph, list[Stream]] | None = None
         self._states: dict[str, StreamStates] = {}

@@ -1,6 +1,10 @@
 """`model(x)` on a guarded model gives all that the eager call gives."""
 
 import contextlib
+import copy
+import pickle
+import random
+import threading
 
 import keras
 import numpy as np
@@ -15,8 +19,10 @@ X = normal(6, 4)
 SCALE, LOG = 2.0, []
 
 
-def stack(*middle):
-    return keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh"), *middle, layers.Dense(3)])
+def stack(*middle, last=None):
+    return keras.Sequential(
+        [keras.Input((4,)), layers.Dense(8, "tanh"), *middle, layers.Dense(3, last)]
+    )
 
 
 def both(build, use, mode="xla", **options):
@@ -346,3 +352,73 @@ def test_the_default_mode_waits_until_calls_have_paid_for_a_trace():
     for _ in range(3000):
         model(X)
     assert [each.name for each in report(model).functions] == ["call"]
+
+
+def masked_pooling(inputs=1):
+    given = [keras.Input((3, 4)) for _ in range(inputs)]
+    joined = layers.Attention()(given) if inputs > 1 else given[0]
+    return keras.Model(given, layers.GlobalAveragePooling1D()(joined))
+
+
+def test_a_mask_that_a_call_leaves_on_its_input_is_still_left():
+    def use(model):
+        inputs = [tf.constant(normal(1, 3, 4)) for _ in range(6)]
+        return [(model([x], mask=[tf.constant([[True, False, True]])]), model([x])) for x in inputs]
+
+    assert "leaves a mask" in why_eager(both(masked_pooling, use))
+
+
+def test_an_output_that_is_the_input_stays_that_tensor():
+    def use(model):
+        inputs = [tf.constant(X) for _ in range(6)]
+        return [model(x) is x for x in inputs]
+
+    both(lambda: keras.Sequential([keras.Input((4,)), layers.Dropout(0.5)]), use)
+
+
+def test_a_tape_finds_the_logits_behind_a_softmax():
+    def use(model):
+        for _ in range(5):
+            with tf.GradientTape() as tape:
+                outputs = model(X)
+                score = outputs[:, 0]
+        return tape.gradient(score, [outputs._keras_logits, *model.weights])
+
+    assert "call-eager" not in ids(both(lambda: stack(last="softmax"), use))
+
+
+def test_a_patched_op_takes_effect_at_once(monkeypatch):
+    def use(model):
+        before = repeated(model)
+        with monkeypatch.context() as patch:
+            patch.setattr(tf.nn, "relu", lambda x: tf.nn.leaky_relu(x))
+            return before, repeated(model)
+
+    assert "nn.relu" in why_eager(both(lambda: stack(last="relu"), use))
+
+
+def test_no_number_that_another_thread_draws_comes_twice():
+    drawn, stop = [], threading.Event()
+
+    def draw():
+        while not stop.wait(0.001):
+            drawn.extend([np.random.rand(), random.random()])
+
+    model, thread = guard(stack(), mode="xla", verbose=0), threading.Thread(target=draw)
+    thread.start()
+    try:
+        for _ in range(5):
+            repeated(model)
+    finally:
+        stop.set()
+        thread.join()
+    assert drawn and len(set(drawn)) == len(drawn)
+
+
+def test_a_copied_method_belongs_to_the_copy():
+    model = guard(stack(), verbose=0)
+    predict = copy.deepcopy(model.predict)
+    expected = model.predict(X, verbose=0)
+    model.set_weights([each * 0 for each in model.get_weights()])
+    assert_close(predict(X, verbose=0), expected)
+    assert pickle.dumps([cell.cell_contents for cell in predict.__closure__])

@@ -1,9 +1,11 @@
 """A `tf.data` pipeline is read ahead only if all that it does is known."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_xla_guard import guard
 from keras_xla_guard._keras.pipelines import can_be_read_ahead
 
 pytestmark = pytest.mark.core
@@ -64,3 +66,23 @@ OTHERS = {
 def test_only_known_pipelines_are_read_ahead(name):
     dataset = {**KNOWN, **OTHERS}[name]().take(4)
     assert can_be_read_ahead(dataset) == (name in KNOWN)
+
+
+def test_a_table_that_the_step_writes_is_read_in_its_turn():
+    def script(wrap):
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        key = tf.constant(0, tf.int64)
+
+        class Counting(keras.Model):
+            def train_step(self, batch):
+                table.insert(key, batch[0] + 1)
+                return {"seen": batch[0]}
+
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        data = tf.data.Dataset.range(12).map(lambda _: table.lookup(key)[None])
+        model = Counting()
+        model.compile(jit_compile=False)
+        return wrap(model).fit(data.with_options(options), shuffle=False, verbose=0).history
+
+    assert script(guard) == script(lambda model: model)
