@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_xla_guard._compat import keras_adapters, tf_internals
 
+_PLAIN = (type(None), bool, str)
 # What a layer leaves on its results, for later layers and for losses.
 LOGITS = "_keras_logits"
 ATTACHMENTS = ("_keras_mask", LOGITS)
@@ -38,17 +39,20 @@ class Calls:
     def context(self, model: Any) -> Hashable | None:
         """What its layers inherit in this call, such as `training`.
 
-        None if that is not just the script's own `model(x)`.
+        None if that is no plain value, or if the call is not just the script's own `model(x)`.
         """
         if self._is_keras_2:
             context = self._state.call_context()
-            return (context.training,) if context.layer is model else None
+            is_the_scripts = context.layer is model and type(context.training) in _PLAIN
+            return (context.training,) if is_the_scripts else None
         get = self._state.get_global_attribute
         context = get("current_call_ctx")
         if context is None or context.entry_layer is not model or get("stateless_scope"):
             return None
         scope = get("autocast_scope")
         inherited = [each for each in vars(context).items() if each[0] != "entry_layer"]
+        if not all(type(value) in _PLAIN for _, value in inherited):
+            return None
         return *inherited, scope and scope.dtype
 
     @contextlib.contextmanager

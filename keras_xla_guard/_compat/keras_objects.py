@@ -19,9 +19,7 @@ from keras_xla_guard._compat import keras_adapters
 IMMUTABLE_TYPES = (tf.DType, tf.TensorShape, tf.TensorSpec)
 MODULES_OF_OPS = "tensorflow.python.ops."
 _KERAS_2_OPS = re.compile(r"tf_keras\.src\.backend")
-_KERAS_3_OPS = re.compile(
-    r"keras\.src\.(ops|backend|backend\.tensorflow\.(ops\.)?(nn|numpy|random))"
-)
+_KERAS_3_OPS = re.compile(r"keras\.src\.backend\.tensorflow\.(ops\.)?(nn|random)")
 # Attributes that Keras does not read in the call of a built layer, or that each call sets anew.
 _BOOKKEEPING = frozenset(
     """_auto_config _build_input_shape _build_shapes_dict _call_signature _call_spec
@@ -93,10 +91,13 @@ def closed_over(function: types.FunctionType) -> list[Any]:
 
 
 def namespaces_of_ops(thing: Any) -> list[dict[str, Any]]:
-    """Those of the modules in which Keras's own layers look their functions up."""
+    """Those of the modules in which layers look up their activations, kernels and draws.
+
+    Looking at all of TensorFlow and Keras in each call would cost what a trace saves.
+    """
     pattern = _KERAS_2_OPS if keras_adapters.is_of_keras_2(thing) else _KERAS_3_OPS
     own = [sys.modules[name] for name in filter(pattern.fullmatch, list(sys.modules))]
-    return list(map(vars, [tf, tf.nn, tf.math, *own]))
+    return list(map(vars, [tf.nn, *own]))
 
 
 def global_settings(thing: Any) -> list[Callable[[], Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -65,6 +66,7 @@ def fits(shapes: Shapes, open_shapes: Shapes) -> bool:
     return shapes == open_shapes or opened([shapes, open_shapes]) == open_shapes
 
 
+@functools.lru_cache(maxsize=256)
 def fixed_sizes(shapes: Shapes, declared: Shapes) -> Shapes:
     """`shapes`, with None wherever the model's own inputs, which come first, have one."""
     if len(shapes) < len(declared) or any(map(lambda a, b: len(a) != len(b), shapes, declared)):

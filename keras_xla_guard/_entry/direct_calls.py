@@ -98,16 +98,15 @@ class _DirectCalls:
         options = self._guard.options
         if self.has_faulted or (self._is_opaque and not options.trace_calls) or options.is_off:
             return None
-        context, tensors, inherited = self._calls.context(model), Tensors(), Tensors()
+        context, tensors = self._calls.context(model), Tensors()
         if context is None or not _is_ordinary():
             return None
         try:
             arguments = call_arguments.described((args, kwargs), tensors, options.trace_calls)
-            context = call_arguments.described(context, inherited)
         except call_arguments.Irregular:
             return None
         call = _Call(model, args, kwargs, tensors, tuple(map(tf_internals.shape_tuple, tensors)))
-        kind = None if inherited else self._kind_of(call, (arguments, context))
+        kind = self._kind_of(call, (arguments, context))
         if kind is None:
             return None
         return self._as_asked(call, kind) if options.trace_calls else self._unasked(call, kind)

@@ -44,14 +44,17 @@ class Fingerprint:
         self.variables: list[tf.Variable] = []
         # What can change in place, and so has to be looked at again.
         self._objects: list[Any] = []
+        self._classes: dict[type, None] = {}
         self._containers: list[Any] = []
         self._arrays: list[np.ndarray] = []
         self._places: dict[int, int] = {}
         self._settings = keras_objects.global_settings(thing)
         # Equal for two objects that differ at most in which variables they have.
         self.value = self._describe(thing), *(self._describe(read()) for read in self._settings)
-        self._namespaces = keras_objects.namespaces_of_ops(thing)
-        self._functions = [_checked_copy(each) for each in self._namespaces]
+        # Classes and modules hold code, which is equal only to itself, and that is quicker to test.
+        modules, classes = keras_objects.namespaces_of_ops(thing), list(map(vars, self._classes))
+        self._namespaces = modules + classes
+        self._functions = [*map(_checked_copy, modules), *map(dict, classes)]
         self._views = [vars(each).values() for each in self._objects] + self._containers
         names = (name for each in self._objects for name in vars(each))
         self._matters = [not keras_objects.is_bookkeeping(name) for name in names]
@@ -128,18 +131,12 @@ class Fingerprint:
                 for name, value in vars(thing).items()
                 if not (keras_objects.is_bookkeeping(name) or _is_the_guards(value))
             ]
-            return *map(self._describe_class, type(thing).__mro__[:-1]), *attributes
+            self._classes.update(dict.fromkeys(type(thing).__mro__[:-1]))
+            return (type(thing), *attributes)
         except Opaque as reason:
             if is_a_layer and reason.layer is None:
                 reason.layer = thing
             raise
-
-    def _describe_class(self, kind: type) -> Hashable:
-        if id(kind) in self._places:
-            return kind
-        self._places[id(kind)] = len(self._places)
-        self._objects.append(kind)
-        return kind, *map(id, vars(kind).values())
 
 
 def check_is_keras_own(thing: Any) -> None:

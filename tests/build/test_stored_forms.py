@@ -80,7 +80,7 @@ def test_a_stored_form_still_holds_back_a_bad_batch(lowerings):
 def test_the_key_knows_every_field_of_a_node():
     """A new field that a pass reads must go into `xla_form._digest`."""
     hashed = "op inputs dtypes shapes attrs controls bodies always_compiled rewrite sizes bucket"
-    others = "rule origin name device copied_from id is_exact"
+    others = "rule origin name device copied_from id is_exact is_as_written"
     assert {each.name for each in dataclasses.fields(Node)} == {*hashed.split(), *others.split()}
 
 
