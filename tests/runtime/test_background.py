@@ -90,7 +90,8 @@ def test_a_callback_that_may_stop_makes_the_length_unknown(monkeypatch):
 
 
 MID_COMPILE = """
-    import atexit, ctypes, os, signal, sys, threading, time
+    import atexit, ctypes, functools, os, signal, sys, threading, time
+    from unittest import mock
 
     def step_at_exit():
         print("late step", float(tf.reduce_sum(step(tf.zeros([4, 4])))) > 0)
@@ -105,13 +106,14 @@ MID_COMPILE = """
 
     # A shell's background jobs start with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    bets._steps_expected, ledger.LEDGER.saved = lambda state: 1e12, 1e3
+    # A function of this script's in another module would keep the script's globals alive.
+    bets._steps_expected, ledger.LEDGER.saved = mock.Mock(return_value=1e12), 1e3
     compiling, interrupts, run = threading.Event(), 0, Region.with_cached_code
 
     def compile_until_the_exit(region, call):
         compiling.set()
         background._worker._is_exiting.wait()
-        Digest.of = lambda *arguments: print("went on to compare")
+        Digest.of = functools.partial(print, "went on to compare")
         for _ in range(interrupts):
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGINT)
