@@ -19,7 +19,7 @@ PINS_ecosystem = tensorflow==2.22.0 "keras==3.15.*" tf_keras==2.22.0
 # XLA's GPU compiler, which the benchmark reaches by private names.
 PINS_gpu_compiler = jax==0.10.2 jaxlib==0.10.2 jax-cuda12-pjrt==0.10.2 nvidia-cuda-nvcc-cu12==12.9.86
 
-.PHONY: demo test test-core test-all add-release test-releases test-ecosystem lint benchmark benchmark-gpu conformance
+.PHONY: demo test test-core test-gpu test-all add-release test-releases test-ecosystem lint benchmark benchmark-gpu conformance
 
 demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
@@ -29,6 +29,13 @@ test: $(VENV)/ready
 
 test-core: $(VENV)/ready
 	$(VENV)/bin/python -m pytest -q -n $(JOBS) -m core $(ARGS)
+
+# On two simulated GPUs, which need Linux and g++.
+test-gpu:
+	@$(PYTHON_colab) tests/gpu/on_gpu.py --check
+	$(MAKE) .venv-colab/ready VERSIONS=colab
+	SIMULATED_GPUS=2 .venv-colab/bin/python tests/gpu/on_gpu.py \
+		.venv-colab/bin/python -m pytest -q -n $(JOBS) -m "core or gpu" $(ARGS)
 
 test-all:
 	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done

@@ -23,6 +23,25 @@ tf.config.set_logical_device_configuration(
 )
 
 
+def pytest_configure(config):
+    for marker in (
+        "gpu(count=1): needs that many GPUs, which `make test-gpu` simulates",
+        "cpu_only(reason): skipped on a GPU, for a stated limit of the simulator",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_runtest_setup(item):
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    for marker in item.iter_markers("gpu"):
+        if gpus < marker.kwargs.get("count", 1):
+            pytest.skip("There are too few GPUs. `make test-gpu` simulates them.")
+    for marker in item.iter_markers("cpu_only"):
+        (reason,) = (*marker.args, *marker.kwargs.values())
+        if gpus:
+            pytest.skip(reason)
+
+
 @pytest.fixture(autouse=True)
 def _default_settings():
     yield

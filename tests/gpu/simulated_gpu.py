@@ -1,34 +1,38 @@
-"""Import this before any op runs, and TensorFlow sees SIMULATED_GPUS devices of type "GPU".
-
-They run no CUDA kernel and no XLA. End the process with `os._exit`.
-"""
+"""What a test can ask of the GPU that `on_gpu.py` simulates: `from gpu import simulated_gpu`."""
 
 import ctypes
 import os
-import pathlib
-import subprocess
-import tempfile
 
-import tensorflow as tf
+import pytest
 from tensorflow.python.eager import context
-from tensorflow.python.framework import load_library
 
-_TENSORFLOW = pathlib.Path(tf.__file__).parent
 
-with tempfile.TemporaryDirectory() as _folder:
-    _built, _source = os.path.join(_folder, "gpu.so"), pathlib.Path(__file__).with_suffix(".c")
-    _command = ["cc", "-shared", "-fPIC", f"-I{_TENSORFLOW}/include", _source, "-o", _built]
-    subprocess.run(_command, check=True)
-    ctypes.CDLL(str(_TENSORFLOW / "libtensorflow_framework.so.2"), mode=ctypes.RTLD_GLOBAL)
-    load_library.load_pluggable_device_library(_built)
-    _plugin = ctypes.CDLL(_built)
+def _plugin():
+    path = os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
+    if not path:
+        pytest.skip("Only the simulated GPU can tell this.")
+    return ctypes.CDLL(path)
+
+
+def _increase(counter, call):
+    before = counter()
+    call()
+    return counter() - before
 
 
 def waits(call):
-    """How often `call` makes the host wait for a GPU."""
-    before = _plugin.count_waits()
-    call()
-    return _plugin.count_waits() - before
+    """How often `call` makes the host wait for a GPU. A copy in either direction is a wait."""
+    return _increase(_plugin().count_waits, call)
+
+
+def reads(call):
+    """How many copies `call` makes from a GPU to the host."""
+    return _increase(_plugin().count_reads, call)
+
+
+def keep_busy(seconds):
+    """As if that much work were queued. A call that waits for the device now takes this long."""
+    _plugin().keep_busy(ctypes.c_double(seconds))
 
 
 def placements(call):
