@@ -153,17 +153,15 @@ class StepDriver:
             except Exception as fault:
                 contain(fault, self._guard.note)
             return None, error
-        function, shortcuts = self._function_for(source.element_spec, source.kind)
-        nest = (lambda flat: [source.nest(flat)]) if self._takes_a_list else source.nest
-        shortcut = shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
+        shortcut = self._shortcut_for(source, tensors)
         if shortcut is None:
-            return functools.partial(
-                clock.in_a_step, functools.partial(function, nest(tensors)), True
-            ), None
+            function, _ = self._function_for(source.element_spec, source.kind)
+            call = functools.partial(function, self._nested(source, tensors))
+            return functools.partial(clock.in_a_step, call, True), None
         # Without the place of the loss among the results, a block could not stop at a NaN.
         if job and not job.why_single and (shortcut.names or not job.policy.stops_at_nan):
             try:
-                clock.in_a_step(functools.partial(self._run_block, job, batches, shortcut, tensors))
+                clock.in_a_step(functools.partial(self._run_ahead, job, batches, shortcut, tensors))
             except tf.errors.OpError as error:
                 # The steps that the block has made come first.
                 batches.error = error if batches.results else None
@@ -197,14 +195,31 @@ class StepDriver:
         if function_hooks.traced_graphs(function):
             self._guard.advance_counters(function.get_concrete_function())
 
-    def _run_block(self, job: Job, batches: Batches, shortcut: Shortcut, first: Tensors) -> None:
+    def _shortcut_for(self, source: Source, tensors: Tensors) -> Shortcut | None:
+        _, shortcuts = self._function_for(source.element_spec, source.kind)
+        nest = functools.partial(self._nested, source)
+        return shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
+
+    def _nested(self, source: Source, tensors: Tensors) -> Any:
+        return [source.nest(tensors)] if self._takes_a_list else source.nest(tensors)
+
+    def _run_ahead(self, job: Job, batches: Batches, shortcut: Shortcut, first: Tensors) -> None:
+        def arguments(distance: int) -> Tensors | None:
+            tensors = batches.ahead(distance) if distance < job.steps_left_in_epoch else None
+            if tensors is None:
+                return None
+            # Where plain fetches inside its graph, one trace takes all the batches of a source.
+            is_shared = self._generation.fetches_in_graph(self._mode)
+            own = shortcut if is_shared else self._shortcut_for(batches.source, tensors)
+            return own.arguments(tensors) if own and own.name == shortcut.name else None
+
         def stack(count: int, size: int) -> Tensors:
             return shortcut.arguments(batches.stack(count, size))
 
         loss = shortcut.place_of("loss") if job.policy.stops_at_nan else None
         batches.shortcut = shortcut
         upcoming = Upcoming(
-            job.steps_left_in_epoch, batches.count_alike, stack, loss, batches.results
+            job.steps_left_in_epoch, batches.count_alike, stack, arguments, loss, batches.results
         )
         self._guard.run_ahead(
             shortcut.name, shortcut.arguments(first) + shortcut.captured, upcoming

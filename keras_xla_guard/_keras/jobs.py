@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras import hooks
 from keras_xla_guard._keras.clock import Clock
@@ -182,7 +184,10 @@ class Job:
         self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
         for flag in filter(self._restore.get, self._flags):
             # Neither suits hooks that get the logs of several steps at once.
-            setattr(callbacks, flag, self.policy.need is Need.SINGLE_STEPS)
+            is_kept = self.policy.need is Need.SINGLE_STEPS
+            if flag == self._flags[0] and tf.config.list_logical_devices("GPU"):
+                is_kept = True  # There it lets the host go on while a step's logs are read.
+            setattr(callbacks, flag, is_kept)
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:
         if self.policy.need >= Need.READS_LOGS:

@@ -47,6 +47,10 @@ class Batches:
         """The batch at `position`. Raises `StopIteration`, or the error that it has met there."""
         raise NotImplementedError
 
+    def ahead(self, distance: int) -> Tensors | None:
+        """The batch that many after `position`, or None if an end or an error comes first."""
+        raise NotImplementedError
+
     def count_alike(self, most: int) -> int:
         """How many batches in a row, up to `most`, have the shapes of that at `position`."""
         raise NotImplementedError
@@ -119,6 +123,9 @@ class ArraySource(Source):
 
     @property
     def is_worth_prefetching(self) -> bool:
+        """Not beside a GPU, which works meanwhile, and to which Keras would copy all the rows."""
+        if tf.config.list_logical_devices("GPU"):
+            return False
         batch_bytes = sum(each[: self.batch_size].nbytes for each in self.arrays)
         return batch_bytes > _LARGEST_BATCH_BYTES and self.rows > 2 * self.batch_size
 
@@ -167,7 +174,13 @@ class _ArrayBatches(Batches):
         return batch * self.source.batch_size
 
     def peek(self) -> Tensors:
-        start = self._start()
+        return self._rows_from(self._start())
+
+    def ahead(self, distance: int) -> Tensors | None:
+        start = self._start() + distance * self.source.batch_size
+        return self._rows_from(start) if start < self.source.rows else None
+
+    def _rows_from(self, start: int) -> Tensors:
         rows = slice(start, start + self.source.batch_size)
         take = operator.itemgetter(rows if self._order is None else self._order[rows])
         return list(map(tf_internals.on_host, map(take, self.source.arrays)))
@@ -253,6 +266,10 @@ class _DatasetBatches(Batches):
             self._ahead.popleft()
             raise batch
         return batch
+
+    def ahead(self, distance: int) -> Tensors | None:
+        batch = self._look(distance)
+        return None if isinstance(batch, Exception) else batch
 
     def count_alike(self, most: int) -> int:
         wanted = shapes_of(self.peek())

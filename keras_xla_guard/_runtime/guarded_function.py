@@ -7,7 +7,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -27,6 +27,7 @@ from keras_xla_guard._runtime.dispatcher import Dispatcher, Setting, unsized_pla
 from keras_xla_guard._runtime.event_log import EventLog
 from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
+from keras_xla_guard._runtime.pipeline import Pipeline
 from keras_xla_guard._runtime.priorities import Priorities
 from keras_xla_guard._runtime.routes import HeldBack, HeldBackCall, LeftInputs, Route, StepCall
 from keras_xla_guard._runtime.session import Session
@@ -52,6 +53,8 @@ class _Traced:
     state: Summary | None = None
     report: FunctionReport | None = None
     has_faulted: bool = False
+    # Whether a pipeline has ended ahead of a step that failed.
+    is_next_step_single: bool = False
     # Takes the steps whose lengths are padded.
     padded: _Traced | None = None
 
@@ -181,10 +184,55 @@ class GuardedFunction:
     def run_ahead(self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
         """Makes the call of that function and some upcoming ones at once, or else makes none."""
         traced = self._traced.get(name)
-        if traced is None or traced.has_faulted or self.options.is_off:
+        if traced is None or traced.has_faulted or self.options.is_off or not traced.sessions:
             return
-        if self.options.mode != "auto" and not any(s.queues_work for s in traced.sessions.values()):
+        if any(session.queues_work for session in traced.sessions.values()):
+            self._run_pipelined(traced, inputs, upcoming)
+        elif self.options.mode == "auto":
+            self._run_block(traced, inputs, upcoming)
+
+    def _run_pipelined(self, whole: _Traced, first: list[tf.Tensor], upcoming: Upcoming) -> None:
+        if whole.is_next_step_single:
+            whole.is_next_step_single = False
             return
+        count, steps = whole.trace.function.argument_count, Pipeline()
+        batch, captured = cast("list[tf.Tensor] | None", first[:count]), first[count:]
+        # The session and the route of steps that are being timed, which make a lap of their own.
+        lap: tuple[_Traced, Session, Route] | None = None
+        try:
+            while batch is not None and not steps.is_full:
+                traced, key, route = self._route(whole, batch + captured)
+                session, plan = traced.sessions[key[0]], route.pipelined
+                is_in_turn = not steps or (route is lap[2] if lap else not route.is_watched)
+                # An infinite loss may have to stop the job, and might leave the flag up.
+                if not (plan and is_in_turn) or (
+                    upcoming.loss is not None and plan.policy.infinities
+                ):
+                    traced.calls -= 1
+                    break
+                if route.is_watched and not steps:
+                    lap = traced, session, route
+                    session.stopwatch.start(route)
+                if not steps.launch(plan, session.plans.feeding, batch + captured, batch):
+                    whole.is_next_step_single = bool(steps)
+                    break
+                self._calls += 1
+                route.steps_left -= 1
+                route.single_steps += 1
+                if lap and (len(steps) >= session.stopwatch.steps_per_lap or not route.steps_left):
+                    break
+                # This comes ahead of the host's look, so that the wait for input overlaps too.
+                batch = upcoming.arguments(len(steps))
+        finally:
+            upcoming.results.extend(steps.results())
+        if 0 < len(upcoming.results) < len(steps):
+            whole.is_next_step_single = True
+        if lap and len(upcoming.results) == len(steps) > 0:
+            traced, session, route = lap
+            session.record(route, route.order.single, len(steps), 0.0)
+            self._publish(traced, session)
+
+    def _run_block(self, traced: _Traced, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
         key = traced.dispatcher.key(inputs)
         route = traced.dispatcher.table.get(key)
         if traced.padded is not None and (route is None or route.blocks is None):

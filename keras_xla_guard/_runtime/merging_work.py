@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_xla_guard import _host as host
 from keras_xla_guard._build import merged
-from keras_xla_guard._build.chained import chained_steps
 from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.merged import Block, MergedSteps, Tensors
 from keras_xla_guard._build.region import ShapeKey, with_cached_code
@@ -21,7 +20,7 @@ from keras_xla_guard._trial.whole_step import can_be_replayed
 BATCHES_TO_VERIFY = 3
 KEY_OF_A_LOOP = ShapeKey((), ())
 # Steps that run at once need their memory at once.
-_LANES_ON_A_CPU = 8
+_LANES = 8
 
 
 def why_single(trace: Trace) -> str:
@@ -43,8 +42,6 @@ def merge(
     Only a loop in XLA has new code to verify. The others call what single steps call.
     """
     graph, count, size = trace.graph, len(block.batches), len(block.batches[0])
-    if trace.writes and executable is not None and executable.prepared.target.queues_work:
-        return chained_steps(executable, size) if executable.program.chained else None
     if trace.writes and executable is not None:
         return _in_a_loop(trace, executable, block, captures)
     plain = trace.plain_step(has_run=True).name if executable is None else ""
@@ -53,17 +50,15 @@ def merge(
     if not can_be_replayed(graph) or (executable and executable.layout is not Layout.ATOMIC):
         return None
     step = merged.called_step(executable) if executable else merged.called_plain_step(plain, graph)
-    lanes = 1 if tf.config.list_logical_devices("GPU") else _LANES_ON_A_CPU
-    return merged.side_by_side(step, graph, count, size, lanes)
+    return merged.side_by_side(step, graph, count, size, _LANES)
 
 
 def needs_single_steps_first(trace: Trace, executable: Executable, block: Block) -> bool:
-    """Blocks of predictions, and those on a GPU, call their code. And only their trial weighs the
-    memory of padding and of stacks, and refuses empty inputs.
+    """Blocks of predictions call their code. And only their trial weighs the memory of padding
+    and of stacks, and refuses empty inputs.
     """
     is_loose = executable.prepared.loosely_bounded or executable.plan.padded
-    calls_them = not trace.writes or executable.prepared.target.queues_work
-    return calls_them or bool(is_loose) or any(0 in each.shape for each in block.batches)
+    return not trace.writes or bool(is_loose) or any(0 in each.shape for each in block.batches)
 
 
 def can_loop(executable: Executable) -> bool:

@@ -51,6 +51,8 @@ class Route:
     blocks: MergedSteps | None = None
     # Whether the session wants to hear when a call has ended.
     is_watched: bool = False
+    # The plan behind `call`, if its steps can be pipelined.
+    pipelined: Executable | None = None
     # The steps that the session has not counted yet.
     single_steps: int = 0
     merged_steps: int = 0

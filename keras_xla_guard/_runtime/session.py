@@ -25,7 +25,7 @@ from keras_xla_guard._graph import op_types
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, FindingError, fault_finding
 from keras_xla_guard._rewrite.checks import NOT_FINITE
-from keras_xla_guard._runtime import background, room
+from keras_xla_guard._runtime import background, pipeline, room
 from keras_xla_guard._runtime.plans import Plans, Slow
 from keras_xla_guard._runtime.routes import HeldBack, Route, unsupervised
 from keras_xla_guard._runtime.step import Call, Step, Unguarded
@@ -269,6 +269,8 @@ class Session:
             blocks = plans.blocks[order.merged] if order.merged else None
             is_watched = order.is_timed or bool(candidate and not candidate.is_conclusive)
             route = Route(call, signature, order, steps, blocks, is_watched)
+            if candidate and pipeline.can_take(candidate.executable):
+                route.pipelined = candidate.executable
         plans.has_run_plain |= route.call is plans.plain
         kept = self.routes if len(self.routes) < _MOST_ROUTES else {}
         self.routes = {**kept, signature: route}

@@ -61,6 +61,8 @@ class Upcoming(NamedTuple):
     count_alike: Callable[[int], int]
     # The arguments of that many, stacked, with room for as many as the second number says.
     stack: Callable[[int, int], list[tf.Tensor]]
+    # The arguments of the one at that distance, or None if the trace's turn ends before it.
+    arguments: Callable[[int], list[tf.Tensor] | None]
     # As in `Block`.
     loss: int | None
     # Gets the results of the steps that are made.

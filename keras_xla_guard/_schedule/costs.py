@@ -55,7 +55,7 @@ class CostModel:
     @property
     def compiles_blocks(self) -> bool:
         """Whether a block in XLA is a loop with its own code. Others call that of single steps."""
-        return self.writes and self.is_on_a_cpu
+        return self.writes
 
     @property
     def compiling_seconds(self) -> float:
@@ -76,8 +76,7 @@ class CostModel:
     def merged_seconds(self, single: float) -> float:
         """What a step that takes `single` seconds will take in a block."""
         seconds = single - min(self.call_seconds, _MOST_SHARE_OF_A_CALL * single)
-        is_side_by_side = self.is_on_a_cpu and not self.writes
-        return min(seconds, _LEFT_SIDE_BY_SIDE * single) if is_side_by_side else seconds
+        return seconds if self.writes else min(seconds, _LEFT_SIDE_BY_SIDE * single)
 
     def xla_seconds(self, plain: float, is_merged: bool) -> float:
         """What a plain step of that many seconds will take in XLA, merged or single as it is."""

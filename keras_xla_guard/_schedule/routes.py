@@ -58,8 +58,6 @@ def steps_to_spot_check(state: State, variant: Variant) -> int:
 
 def _steps_to_next_look(state: State, champion: Variant) -> int:
     shape = state.step.shape
-    if not state.costs.is_on_a_cpu and state.total.steps < _FIRST_TIMES:
-        return 1  # The very first steps cannot be part of a block.
     if state.strategy is not Strategy.TIMED:
         if champion.uses_xla or any(not each.lacks(shape) for each in state.coverage.values()):
             return FOR_GOOD

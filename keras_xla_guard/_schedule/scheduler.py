@@ -91,7 +91,8 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
         state.steps_in_job = state.room_in_a_block = 0
     state.step, state.has_ended = step, False
     room = max(step.room_in_a_block, state.room_in_a_block)
-    state.room_in_a_block = 0 if step.outlook.why_single else room
+    # A GPU would idle while a block is gathered. Its single steps are pipelined instead.
+    state.room_in_a_block = room if state.costs.is_on_a_cpu and not step.outlook.why_single else 0
     if state.work is not None or step.priority is Priority.NEVER:
         return None
     if state.has_one_plan and not state.is_planned:
@@ -105,8 +106,6 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
         _go_on_racing(state, state.race)
         return None
     champion = state.champion(step.shape)
-    if work := _chain_steps(state, champion):
-        return work
     champion = champion if state.costs.compiles_blocks else champion.single
     # Gates keep samples as the step runs, and a block is checked on its own batches.
     is_checkable = (
@@ -141,19 +140,6 @@ def _is_time_to_pad(state: State) -> bool:
 def earns_exact_code(steps: int, of_all: int) -> bool:
     """Whether a shape that has been padded for that many steps is common enough to stop that."""
     return steps >= STEPS_THAT_PAY and steps >= of_all / _SHAPES_AT_FIRST_SIGHT
-
-
-def _chain_steps(state: State, champion: Variant) -> Work | None:
-    """On a GPU, a block runs the same code as single steps and waits less, so it needs no race."""
-    step, variant, times = state.step, champion.merged, state.search.times
-    is_on_a_gpu = champion.uses_xla and state.costs.writes and not state.costs.is_on_a_cpu
-    if not (is_on_a_gpu and step.room_in_a_block and state.coverage_of(variant).lacks(step.shape)):
-        return None
-    size = bets.block_size(state)
-    if not size or not _is_first_attempt_in_this_step(state, variant):
-        return None
-    state.learn(block=size, times={variant: MARGIN * times[champion], **times})
-    return Work(Task.PREPARE, variant)
 
 
 def _is_slow(state: State) -> bool:

@@ -93,7 +93,7 @@ def merging(state: State) -> Iterator[Finding]:
     loss = seconds - state.costs.merged_seconds(seconds)
     obstacle = state.step.outlook.why_single
     is_felt = loss >= LEAST_SAVING * seconds and loss * state.total.steps > _LEAST_LOSS_SECONDS
-    if obstacle and is_felt:
+    if obstacle and is_felt and state.costs.is_on_a_cpu:
         cost = f"By an estimate, that costs {max(round(loss / seconds, 1), 0.1):.0%} of each step."
         yield Finding("steps-single", detail=f"{obstacle} {cost}")
 
