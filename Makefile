@@ -73,6 +73,7 @@ benchmark-gpu: $(VENV)/ready .venv-gpu/compiler
 	for card in t4 h100; do \
 		.venv-gpu/bin/python -m benchmarks.gpu.count_steps --card $$card .venv-gpu/steps/*.xz || exit 1; \
 	done
+	$(VENV)/bin/python tests/gpu/on_gpu.py $(VENV)/bin/python -m benchmarks.gpu.overlap
 
 .venv-gpu/compiler:
 	$(PYTHON) -m venv .venv-gpu

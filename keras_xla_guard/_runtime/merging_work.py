@@ -15,10 +15,12 @@ from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trial.merged_steps import Inconclusive, loop_agrees
-from keras_xla_guard._trial.whole_step import can_be_replayed
+from keras_xla_guard._trial.whole_step import can_be_replayed, runs_on_copies
 
 BATCHES_TO_VERIFY = 3
 KEY_OF_A_LOOP = ShapeKey((), ())
+# Copying more of the variables would cost more than a plain loop saves.
+_MOST_BYTES_COPIED = 16 << 20
 # Steps that run at once need their memory at once.
 _LANES = 8
 
@@ -46,7 +48,7 @@ def merge(
         return _in_a_loop(trace, executable, block, captures)
     plain = trace.plain_step(has_run=True).name if executable is None else ""
     if trace.writes:
-        return merged.in_a_plain_loop(plain, graph, count, size)
+        return _in_a_plain_loop(trace, plain, block, captures)
     if not can_be_replayed(graph) or (executable and executable.layout is not Layout.ATOMIC):
         return None
     step = merged.called_step(executable) if executable else merged.called_plain_step(plain, graph)
@@ -64,6 +66,23 @@ def needs_single_steps_first(trace: Trace, executable: Executable, block: Block)
 def can_loop(executable: Executable) -> bool:
     is_safe = bool(executable.regions) and can_be_replayed(executable.prepared.graph)
     return is_safe and merged.can_loop(executable)
+
+
+def _in_a_plain_loop(trace: Trace, plain: str, block: Block, captures: Tensors) -> MergedSteps:
+    """It raises its errors to the user, so a trial has to show that they are not its own."""
+    graph, count = trace.graph, len(block.batches)
+    steps = merged.in_a_plain_loop(plain, graph, count, len(block.batches[0]))
+
+    def run(inputs: Tensors, turns: int = 1) -> Tensors:
+        steps.run(block._replace(steps=turns), inputs[count:], [])
+        return []
+
+    inputs = block.batches + captures
+    if trace.variable_bytes > _MOST_BYTES_COPIED or not can_be_replayed(graph):
+        run(inputs, turns=0)  # TensorFlow still places the loop, and looks up its kernels.
+    elif not runs_on_copies(run, graph, inputs):
+        raise Inconclusive
+    return steps
 
 
 def _in_a_loop(
