@@ -7,12 +7,13 @@ It needs Linux and g++, and builds once for each TensorFlow. `--check` only look
 Real:
 - Keras sees a GPU, so `jit_compile="auto"` turns XLA on.
 - The placer, the GPU's list of kernels and types, and the tensors that stay on the host.
+- Keras's choice of cuDNN, and Grappler's for Keras 2.
 - Copies, and who waits for the stream.
 - The allocator, its limit and `get_memory_info`.
 
 Not real:
 - Arithmetic, and XLA's code, are the CPU's. So a bad index raises.
-- cuDNN's recurrent ops and NCCL have no stand-in, and raise.
+- cuDNN's LSTM and GRU, and NCCL's collectives within one process, are simple loops.
 - Time, but for the two settings below. The layout optimizer and the remapper are off.
 - Bytes: there is no workspace for cuDNN or for autotuning.
 
@@ -46,20 +47,21 @@ def check_machine():
 
 def build():
     tensorflow = pathlib.Path(importlib.util.find_spec("tensorflow").origin).parent
-    device, kernels = HERE / "simulated_gpu.c", sorted(HERE.glob("*.cc"))
-    sources = [each.read_text() for each in (device, *kernels)]
+    device, kernels = HERE / "simulated_gpu.c", HERE / "host_kernels.cc"
+    sources = [each.read_text() for each in (device, kernels, *sorted(HERE.glob("*.h")))]
     key = repr([tensorflow, importlib.metadata.version("tensorflow"), sources])
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     built = pathlib.Path.home() / ".cache" / f"simulated-gpu-{digest}.so"
     if built.exists():
         return built
-    flags = ["-w", "-fPIC", "-DNDEBUG", "-DEIGEN_MAX_ALIGN_BYTES=64", f"-I{tensorflow}/include"]
+    flags = ["-w", "-O1", "-fPIC", "-DNDEBUG", "-DEIGEN_MAX_ALIGN_BYTES=64"]
+    flags.append(f"-I{tensorflow}/include")
     libraries = [f"-L{tensorflow}", f"-Wl,-rpath,{tensorflow}"]
     libraries += ["-l:libtensorflow_framework.so.2", "-l:libtensorflow_cc.so.2"]
     built.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=built.parent) as folder:
         subprocess.run(["gcc", *flags, "-c", device], cwd=folder, check=True)
-        link = ["g++", *flags, "-std=c++17", "-shared", *kernels, "simulated_gpu.o", *libraries]
+        link = ["g++", *flags, "-std=c++17", "-shared", kernels, "simulated_gpu.o", *libraries]
         subprocess.run(link, cwd=folder, check=True)
         pathlib.Path(folder, "a.out").rename(built)
     return built

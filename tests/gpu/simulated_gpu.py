@@ -4,6 +4,7 @@ import ctypes
 import os
 
 import pytest
+import tensorflow as tf
 from tensorflow.python.eager import context
 
 
@@ -30,13 +31,24 @@ def reads(call):
     return _increase(_plugin().count_reads, call)
 
 
+def cudnn_calls(call):
+    """How many of cuDNN's recurrent ops `call` runs. A gradient counts as one too."""
+    return _increase(_plugin().count_cudnn_calls, call)
+
+
+def mirrored(**options):
+    """A MirroredStrategy whose collectives cannot clash with an earlier one's in this process."""
+    tf.distribute.MirroredStrategy._collective_key_base += 100_000
+    return tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"], **options)
+
+
 def keep_busy(seconds):
     """As if that much work were queued. A call that waits for the device now takes this long."""
     _plugin().keep_busy(ctypes.c_double(seconds))
 
 
 def placements(call):
-    """The (op type, device) pairs of the graphs that `call` runs."""
+    """The (op type, device) pairs of the graphs that `call` runs for the first time."""
     context.enable_run_metadata()
     try:
         call()
