@@ -89,6 +89,16 @@ MACHINE_CAUSES = {
         f"{_LESS_MEMORY} Or compile with jit_compile=False.",
         headline="The device ran out of memory, in a step that XLA compiles.",
     ),
+    "whole-arrays": Cause(
+        "Most often the data as a whole does not fit, though each batch would. Keras copies whole "
+        "arrays to the GPU before it cuts them into batches, and predict keeps and joins all of "
+        "its results there.",
+        "Call model = keras_xla_guard.guard(model) first. Then fit, evaluate and predict keep the "
+        "arrays and the results on the host. Without the guard, feed the batches from a "
+        "generator, and call predict on one part of the data at a time. If the data is small, see "
+        "in nvidia-smi who else uses the GPU.",
+        headline="The device ran out of memory, in a copy or a join outside XLA.",
+    ),
     "plain-memory": Cause(
         "TensorFlow found no room for a tensor, or for the copy of an input.",
         f"{_LESS_MEMORY} Feed large arrays in batches, through tf.data.",

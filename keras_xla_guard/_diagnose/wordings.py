@@ -158,6 +158,10 @@ CAUSES_UNDER_XLA = {
 }
 # What only TensorFlow's own kernels say.
 PLAIN_CAUSES = {
+    "whole-arrays": wording(
+        "Failed copying input tensor.{0,300}?Dst tensor is not initialized",
+        r"OOM when allocating tensor.{0,400}?\[Op:ConcatV2\]",
+    ),
     "plain-memory": wording("OOM when allocating tensor", "Dst tensor is not initialized"),
     "plain-determinism": wording(
         "Determinism is not yet supported", "[Dd]eterministic GPU implementation of"

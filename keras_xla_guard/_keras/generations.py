@@ -94,7 +94,7 @@ class Generation:
 
     def array_source(self, adapter: Any, arrays_of: Callable[[Any], Any]) -> ArraySource | None:
         is_sharded = getattr(adapter, "_num_data_shards", 1) > 1
-        if type(adapter).__name__ != "ArrayDataAdapter" or is_sharded:
+        if not _holds_arrays(adapter) or is_sharded:
             return None
         arrays = functools.partial(arrays_of, adapter)
         return _dense_source(arrays, adapter._batch_size, adapter._shuffle, self._orders, 1)
@@ -139,15 +139,18 @@ class Keras2(Generation):
     def replacements(self, names: Mapping[str, Any], found: Found) -> dict[str, Any]:
         module = names["data_adapter"]
 
-        def select(x: Any, y: Any) -> Any:
+        def select(has_class_weights: bool, x: Any, y: Any) -> Any:
             chosen = module.select_data_adapter(x, y)
-            is_arrays = chosen is module.TensorLikeDataAdapter
-            return functools.partial(self._array_adapter, module) if is_arrays else chosen
+            if chosen is not module.TensorLikeDataAdapter:
+                return chosen
+            # Keras maps class weights over a dataset.
+            make = chosen if has_class_weights else functools.partial(self._array_adapter, module)
+            return functools.partial(_on_the_host, make)
 
         def make(*args: Any, **kwargs: Any) -> Any:
             data = object.__new__(module.DataHandler)
-            # Keras maps class weights over a dataset.
-            own = {} if kwargs.get("class_weight") else {"select_data_adapter": select}
+            has_class_weights = bool(kwargs.get("class_weight"))
+            own = {"select_data_adapter": functools.partial(select, has_class_weights)}
             keras_internals.with_globals(module.DataHandler.__init__, own)(data, *args, **kwargs)
             found(data)
             return data
@@ -201,6 +204,16 @@ def _named(functions: list[Any], name: str) -> Any:
     return next(each for each in functions if each.__name__ == name)
 
 
+def _holds_arrays(adapter: Any) -> bool:
+    return type(adapter).__name__ == "ArrayDataAdapter"
+
+
+def _on_the_host(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keras turns whole arrays into tensors, which on a GPU would have to fit its memory."""
+    with tf.device("CPU:0"):
+        return make(*args, **kwargs)
+
+
 @functools.cache
 def _without_a_pipeline(epoch_iterator: type) -> type:
     class ArraysOrPipeline(epoch_iterator):  # type: ignore[misc, valid-type]
@@ -215,7 +228,10 @@ def _without_a_pipeline(epoch_iterator: type) -> type:
                 source = generation.array_source(self.data_adapter, _cast_arrays)
             except Exception as error:
                 let_through(error)  # Keras's own pipeline takes the input, or words the error.
-            self._distributed_dataset = source or self.data_adapter.get_tf_dataset()
+            make_pipeline = self.data_adapter.get_tf_dataset
+            if _holds_arrays(self.data_adapter):
+                make_pipeline = functools.partial(_on_the_host, make_pipeline)
+            self._distributed_dataset = source or make_pipeline()
 
     return ArraysOrPipeline
 

@@ -7,14 +7,14 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_xla_guard._compat import keras_internals
 from keras_xla_guard._faults import contain
-from keras_xla_guard._keras import sources
+from keras_xla_guard._keras import predictions, sources
 from keras_xla_guard._keras.driver import StepDriver
 from keras_xla_guard._keras.generations import generation_of
 from keras_xla_guard._keras.jobs import MODES, Job
@@ -62,7 +62,7 @@ def _run(model: Any, name: str, guard: Any, args: Any, kwargs: Any) -> Any:
     if guard is None:
         return run(model, *args, **kwargs)
     try:
-        if guard.applies_to(model) and not why_not_driven(model, call.mode):
+        if guard.applies_to(model):
             run = _with_the_guards_parts(run, call, args, kwargs)
     except Exception as error:
         contain(error, guard.general.note)
@@ -83,6 +83,17 @@ def _with_the_guards_parts(method: Any, call: Call, args: Any, kwargs: Any) -> A
     body = keras_internals.keras_loop_behind(method)
     if body is None:
         return method
+    names, own = body.__globals__, {}
+    if not why_not_driven(call.model, call.mode):
+        own.update(_parts_for_driving(body, call, args, kwargs))
+    if call.mode == "predict":
+        own.update(predictions.replacements(names, functools.partial(_expected_results, call)))
+    if not own:
+        return method
+    return names["traceback_utils"].filter_traceback(keras_internals.with_globals(body, own))
+
+
+def _parts_for_driving(body: Any, call: Call, args: Any, kwargs: Any) -> dict[str, Any]:
     generation, names = generation_of(call.model), body.__globals__
     own = generation.replacements(names, functools.partial(_note_first_data, call))
     lists, place = names["callbacks_module"], body.__code__.co_varnames.index("callbacks") - 1
@@ -93,11 +104,14 @@ def _with_the_guards_parts(method: Any, call: Call, args: Any, kwargs: Any) -> A
         own["callbacks_module"] = _noting_lists(lists)
     if kwargs.get("_use_cached_eval_dataset"):
         call.data = getattr(call.model, generation.validation_attribute, None)
-    if call.mode == "predict":
-        own["potentially_ragged_concat"] = functools.partial(
-            _joined, names["potentially_ragged_concat"]
-        )
-    return names["traceback_utils"].filter_traceback(keras_internals.with_globals(body, own))
+    return own
+
+
+def _expected_results(call: Call) -> int:
+    """How often the loop will call its step function, or 0 if that is not known."""
+    generation = generation_of(call.model)
+    batches = None if call.data is None else generation.batch_count(call.data)
+    return -(-(batches or 0) // generation.adapter.steps_per_execution(call.model))
 
 
 def _note_first_data(call: Call, data: Any) -> None:
@@ -115,16 +129,6 @@ def _noting_lists(module: Any) -> Any:
             return made
 
     return types.SimpleNamespace(CallbackList=CallbackList)
-
-
-def _joined(join_as_keras_does: Callable[[Any], Any], batches: Sequence[Any]) -> Any:
-    """Keras compares the batches' shapes with eager ops, which takes longer than a small step."""
-    rows = set()
-    for batch in batches:
-        is_dense = isinstance(batch, tf.Tensor) and batch.ndim
-        rows.add((batch.dtype, *batch._shape_tuple()[1:]) if is_dense else None)
-    is_regular = len(batches) > 1 and len(rows) == 1 and None not in rows
-    return tf.concat(batches, 0) if is_regular else join_as_keras_does(batches)
 
 
 def why_not_driven(model: Any, mode: str) -> str:

@@ -316,6 +316,21 @@ GPU_LOGS = [
     ),
     ("ResourceExhaustedError: OOM when allocating tensor", "The device ran out", "outside XLA"),
     (
+        "InternalError: Failed copying input tensor from /job:localhost/replica:0/task:0/device:"
+        "CPU:0 to /job:localhost/replica:0/task:0/device:GPU:0 in order to run _EagerConst: Dst "
+        "tensor is not initialized.",
+        "The device ran out",
+        "guard(model)",
+    ),
+    (
+        "ResourceExhaustedError: {{function_node __wrapped__ConcatV2_N_19_device_/job:localhost/"
+        "replica:0/task:0/device:GPU:0}} OOM when allocating tensor with shape[600,16384] and type "
+        "float on /job:localhost/replica:0/task:0/device:GPU:0 by allocator GPU_0_bfc "
+        "[Op:ConcatV2] name: concat",
+        "The device ran out",
+        "guard(model)",
+    ),
+    (
         "LLVM ERROR: PTX version 8.5 does not support target 'sm_120'.\nAborted (core dumped)",
         "The installation",
         "CUDA 12.8",
