@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_xla_guard import guard, report
 from keras_xla_guard._cache import forms, plans
 from keras_xla_guard._compat.tf_internals import as_array
+from keras_xla_guard._runtime import background
 from keras_xla_guard._schedule.ledger import LEDGER, Ledger
 
 # Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
@@ -161,6 +162,7 @@ def forget_this_process():
     """What earlier models have taught the guard, as if the process were new."""
     for each in (plans._in_process, plans._architectures, forms._in_process):
         each.clear()
+    background._collective_steps.clear()
     vars(LEDGER).update(vars(Ledger()))
 
 

@@ -1,34 +1,13 @@
-"""Reads a `tf.data` pipeline: what its functions do, and its batches."""
+"""Reads the batches of a `tf.data` pipeline, or the arrays behind it."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-
-from keras_xla_guard._compat import tf_internals
-from keras_xla_guard._graph import op_types
-from keras_xla_guard._graph.ir import BRANCHES, LOOPS
-
-# The stages that give only what their inputs, their functions and their files hold. A stage's
-# class and its op have the same name, but for an underscore and a version.
-_STAGE_NAME = re.compile(r"_?(\w+)Dataset(?:V\d)?")
-_KNOWN_STAGES = frozenset(
-    """AssertCardinality Batch Cache Concatenate Csv DirectedInterleave Filter FixedLengthRecord
-    FlatMap GroupByWindow IgnoreErrors Interleave Map Options PaddedBatch ParallelBatch
-    ParallelInterleave ParallelMap ParseExample Prefetch Random Range Rebatch Repeat Restructured
-    Scan Shard Shuffle Skip Take TakeWhile Tensor TensorSlice TextLine TFRecord Unbatch
-    Zip""".split()
-)
-# Ops that count as stateful, though they see nothing that a step changes.
-_KNOWN_STATEFUL_OPS = frozenset(
-    """Assert CheckNumerics DummyMemoryCache DummySeedGenerator LookupTableFindV2 LookupTableSizeV2
-    ReadFile StatefulPartitionedCall""".split()
-).union(BRANCHES, LOOPS)
 
 
 def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
@@ -59,44 +38,3 @@ def arrays_in(dataset: Any) -> Any:
     tensors = iter(dataset._tensors)
     leaves = [next(tensors) if isinstance(each, tf.TensorSpec) else None for each in specs]
     return tf.nest.pack_sequence_as(dataset.element_spec, leaves)
-
-
-def can_be_read_ahead(dataset: Any) -> bool:
-    """True only if all its stages and ops are known not to tell how far training has got."""
-    stages, seen = [dataset], {id(dataset)}
-    for stage in stages:
-        kind = type(stage)
-        is_tensorflows = kind.__module__.startswith("tensorflow.python.data.")
-        if not (is_tensorflows and _is_a_known_stage(kind.__name__)):
-            return False
-        for wrapper in stage._functions():
-            graph = wrapper.function.graph
-            # A variant may be another dataset, whose stages cannot be seen from here.
-            if any(each.dtype == tf.variant for each in graph.inputs):
-                return False
-            if not all(map(_is_a_known_op, set(_op_types(graph)))):
-                return False
-        stages += [each for each in stage._inputs() if id(each) not in seen]
-        seen.update(map(id, stage._inputs()))
-    return True
-
-
-def _is_a_known_stage(name: str) -> bool:
-    match = _STAGE_NAME.fullmatch(name)
-    return match is not None and match[1] in _KNOWN_STAGES
-
-
-def _is_a_known_op(op: str) -> bool:
-    definition = tf_internals.op_def(op)
-    if definition is None or op in op_types.PYTHON_CALLS:
-        return False
-    if op_types.is_pipeline(op):
-        return _is_a_known_stage(op)
-    draws_numbers = any(attr.name == "seed2" for attr in definition.attr)
-    return not definition.is_stateful or draws_numbers or op in _KNOWN_STATEFUL_OPS
-
-
-def _op_types(graph: Any) -> Iterator[str]:
-    yield from (op.type for op in graph.get_operations())
-    for function in graph._functions.values():
-        yield from (node.op for node in function.cached_definition.node_def)

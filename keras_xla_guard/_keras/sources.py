@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._faults import contain
+from keras_xla_guard._graph import datasets
 from keras_xla_guard._keras import pipelines
 from keras_xla_guard._keras.shuffling import Orders
 
@@ -210,7 +211,7 @@ class DatasetSource(Source):
 
     @functools.cached_property
     def why_not_ahead(self) -> str:  # type: ignore[override]
-        if pipelines.can_be_read_ahead(self._dataset):
+        if datasets.can_be_read_ahead(self._dataset):
             return ""
         return "The input may run Python or read a variable, so it is not read ahead."
 

@@ -10,6 +10,7 @@ import queue
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,24 +25,36 @@ class _Worker:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._lock, self._busy = threading.Lock(), threading.Lock()
+        # It guards the count of work that is queued or under way, and tells of its changes.
+        self._lock, self._unfinished = threading.Condition(), 0
         self._is_exiting, self._has_ended = threading.Event(), threading.Event()
 
     @property
     def is_busy(self) -> bool:
-        return self._busy.locked()
+        return self._unfinished > 0
 
-    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+    def is_idle_on(self, thread: threading.Thread) -> bool:
+        return thread is self._thread and not self.is_busy
+
+    def stand_back_for(self, step: object) -> None:
+        with self._lock:
+            _collective_steps.add(step)
+            self._lock.wait_for(lambda: not self.is_busy)
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any] | None:
         """Work that the exit cancels never ends, so steps in exit handlers go on as they are."""
         future: Future[Any] = Future()
         with self._lock:
             if self._is_exiting.is_set():
                 return future
+            if _collective_steps:
+                return None
             if self._thread is None:
                 # Python would join any other kind of thread before `stop` could cancel its work.
                 thread = threading.Thread(target=self._serve, name="keras_xla_guard", daemon=True)
                 thread.start()
                 self._thread = thread
+            self._unfinished += 1
             self._queue.put((work, future))
         return future
 
@@ -50,17 +63,23 @@ class _Worker:
         with contextlib.suppress(Cancelled):
             while True:
                 self._run(*self._queue.get())
+        self._count_as_ended(sys.maxsize)
         self._has_ended.set()
 
     def _run(self, work: Callable[[], Any], future: Future[Any]) -> None:
         stop_if_cancelled()
-        with self._busy:
-            try:
-                future.set_result(work())
-            except Cancelled:
-                raise
-            except BaseException as error:
-                future.set_exception(error)
+        try:
+            future.set_result(work())
+        except Cancelled:
+            raise
+        except BaseException as error:
+            future.set_exception(error)
+        self._count_as_ended(1)
+
+    def _count_as_ended(self, count: int) -> None:
+        with self._lock:
+            self._unfinished = max(self._unfinished - count, 0)
+            self._lock.notify_all()
 
     def stop(self) -> None:
         """Cancels all work, and waits for the stage that is under way.
@@ -95,7 +114,29 @@ def _order_for_clearing(names: dict[str, object]) -> None:
 
 
 def submit(work: Callable[[], Any]) -> Future[Any]:
-    return _worker.submit(work)
+    """Where a step with collectives has turned up meanwhile, the caller does the work itself."""
+    future = _worker.submit(work)
+    if future is None:
+        future = Future()
+        future.set_result(work())
+    return future
+
+
+def stand_back_for(step: object) -> None:
+    """Waits for the work that is under way, and takes no more for as long as `step` is alive.
+
+    That is for a step with collectives. XLA makes CUDA graphs as it compiles and first runs code,
+    and doing so while another replica runs NCCL can deadlock.
+    """
+    _worker.stand_back_for(step)
+
+
+def is_standing_back() -> bool:
+    return bool(_collective_steps)
+
+
+def is_idle_worker(thread: threading.Thread) -> bool:
+    return _worker.is_idle_on(thread)
 
 
 def is_busy() -> bool:
@@ -110,6 +151,7 @@ def _start_afresh() -> None:
 
 
 _worker = _Worker()
+_collective_steps: weakref.WeakSet[object] = weakref.WeakSet()
 atexit.register(lambda: _worker.stop())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

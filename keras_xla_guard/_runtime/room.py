@@ -12,6 +12,8 @@ from keras_xla_guard._rewrite.prepare import Prepared
 
 # A snapshot, the results of a trial, and its inputs moved by a rounding with their results.
 _COPIES_OF_THE_VARIABLES = 4
+# The saved values, the same moved by a rounding, and what is on its way from the device.
+_COPIES_ON_THE_HOST = 3
 # TensorFlow does not tell how large a GPU is, but none that it supports has less than twice this.
 _SURELY_ON_A_GPU = 1 << 30
 
@@ -36,6 +38,11 @@ def fits_beside_steps(device: str, variable_bytes: int) -> bool:
     gpus = tf.config.list_physical_devices("GPU")
     is_limited = any(map(tf.config.get_logical_device_configuration, gpus))
     return not is_limited and copies + 2 * peak < _SURELY_ON_A_GPU
+
+
+def host_can_save(variable_bytes: int) -> bool:
+    """Whether the host has room for what a trial that borrows the variables has to put back."""
+    return _COPIES_ON_THE_HOST * variable_bytes < host.free_bytes()
 
 
 def may_exhaust_the_host(prepared: Prepared) -> bool:

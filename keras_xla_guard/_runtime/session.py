@@ -25,7 +25,7 @@ from keras_xla_guard._graph import op_types
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, FindingError, fault_finding
 from keras_xla_guard._rewrite.checks import NOT_FINITE
-from keras_xla_guard._runtime import background, pipeline, room
+from keras_xla_guard._runtime import background, bystanders, pipeline, room
 from keras_xla_guard._runtime.plans import Plans, Slow
 from keras_xla_guard._runtime.routes import HeldBack, Route, unsupervised
 from keras_xla_guard._runtime.step import Call, Step, Unguarded
@@ -61,6 +61,8 @@ class Session:
         self._trace, self._target, self._step = trace, target, step
         self._needs_xla = step.unguarded is Unguarded.XLA or trace.holds_compiled_code
         self.plans = Plans(trace, target, options, self._needs_xla, announce)
+        if _has_collectives(trace):
+            background.stand_back_for(trace)
         self._reason = _reason_to_count(trace, target)
         strategy = Strategy.COUNTED if self._reason else Strategy.TIMED
         self._state = State(
@@ -79,13 +81,11 @@ class Session:
         self.summary, self._lock = Summary(), threading.RLock()
         self._running: concurrent.futures.Future[Callable[[], events.Event]] | None = None
         self._fault: Finding | None = None
-        self._threads: set[int] = set()
         self._fits_beside_steps, self.queues_work = True, target.queues_work
 
     def route(self, call: Call) -> Route:
         """Does or starts the work that is due before this step, and says how to run it."""
         with self._working():
-            self._threads.add(threading.get_ident())
             if not (self._is_stopped or self.plans.avoids_all_code(call)):
                 self._begin_step(call)
                 return self._issue(call.signature, routes.route(self._state))
@@ -207,7 +207,8 @@ class Session:
             priority = Priority.NOW if is_due else priority
         room_in_a_block = call.room_in_a_block(self._trace)
         while not self._is_stopped:
-            facts = priority, room_in_a_block, not background.is_busy(), self._fits_beside_steps
+            may_overlap = self._fits_beside_steps and not background.is_standing_back()
+            facts = priority, room_in_a_block, not background.is_busy(), may_overlap
             outlook = call.outlook._replace(why_single=call.outlook.why_single or plans.why_single)
             step = events.StepBegins(call.signature, time.perf_counter(), outlook, *facts)
             if (work := self._advance(step)) is None:
@@ -230,19 +231,29 @@ class Session:
         if work is None:
             return
         try:
+            if background.is_standing_back() and self.queues_work:
+                # The collectives of an earlier step may still be running.
+                tf.test.experimental.sync_devices()
             slow = self.plans.slow_part(work, call, kept, self._state)
             if work.is_beside_steps:
                 scope = tf_internals.device_scope()
                 self._running = background.submit(functools.partial(_timed, slow, scope))
                 return
-            # With the device to itself, a trial can spare the memory of copies.
-            with copies.borrowing(not self._fits_beside_steps and len(self._threads) == 1):
+            with copies.borrowing(self._may_borrow(work)):
                 event = _timed(slow, tf_internals.device_scope())()
         except BaseException:
             self._advance(events.Interrupted())
             raise
         self._revoke()
         self._advance(event)
+
+    def _may_borrow(self, work: Work) -> bool:
+        """Where memory is short, a trial that has the variables to itself needs no copies."""
+        if self._fits_beside_steps or work.task in (Task.PLAN, Task.PAD):
+            return False
+        if self._target.is_in_a_cluster or not room.host_can_save(self._trace.variable_bytes):
+            return False
+        return not bystanders.may_touch_variables()
 
     def _collect(self) -> None:
         """Takes in the worker thread's result, if it is there, and raises what that has raised."""
@@ -337,5 +348,10 @@ def _reason_to_count(trace: Trace, target: Target) -> str:
     """Why no clock may choose the plan, or else ""."""
     if target.deterministic:
         return "op determinism is on"
-    has_collectives = any(map(op_types.is_collective, trace.scan.op_counts))
-    return "all workers must round alike" if has_collectives and target.is_in_a_cluster else ""
+    if _has_collectives(trace) and target.is_in_a_cluster:
+        return "all workers must round alike"
+    return ""
+
+
+def _has_collectives(trace: Trace) -> bool:
+    return any(map(op_types.is_collective, trace.scan.op_counts))

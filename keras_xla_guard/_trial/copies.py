@@ -45,7 +45,7 @@ class Copies:
 
 @contextlib.contextmanager
 def borrowing(is_allowed: bool) -> Iterator[None]:
-    """Lets `try_out` use the real variables, where memory is short and no step can be running."""
+    """Lets `try_out` use the real variables, where nothing else can touch them meanwhile."""
     token = _may_borrow.set(is_allowed)
     try:
         yield

@@ -126,7 +126,8 @@ def _has_nested_loops(graph: Graph) -> bool:
 def why_only_xla_may_run(error: BaseException) -> str:
     """For an error of plain TensorFlow's that is no mistake of the user's. Otherwise ""."""
     if isinstance(error, OUT_OF_MEMORY_ERRORS):
-        return "The plain graph does not fit in memory."
+        beside = "" if is_borrowing() else " beside copies of its variables"
+        return f"The plain graph does not fit in memory{beside}."
     is_missing = isinstance(error, tf.errors.UnimplementedError) and "determin" not in str(error)
     if is_missing or _LACKS_A_KERNEL.search(str(error)):
         said = errors.gist(getattr(error, "message", str(error)))

@@ -27,7 +27,7 @@ from keras_xla_guard._trial.outcomes import (
 )
 from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
 
-_NO_MEMORY = Failed(Fault.OUT_OF_MEMORY, "XLA ran out of memory.")
+NO_MEMORY = Failed(Fault.OUT_OF_MEMORY, "XLA ran out of memory.")
 NO_MEMORY_TO_COMPARE = Failed(
     Fault.OUT_OF_MEMORY, "There was too little memory to finish comparing XLA's results."
 )
@@ -157,7 +157,7 @@ def _run_in_xla(
             return Failed(Fault.UNMET_CONDITION, detail, owner, may_be_chance=True), []
         return Passed(outputs), digests
     except OUT_OF_MEMORY_ERRORS:
-        return _NO_MEMORY, []
+        return NO_MEMORY, []
     except tf.errors.OpError as error:
         return compile_errors.explain(region, inputs, error.message), []
 

@@ -27,7 +27,7 @@ from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._rewrite.loop_bounds import may_run_on
 from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.cancellation import stop_if_cancelled
-from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.copies import Copies, is_borrowing
 from keras_xla_guard._trial.history import UNTRIED, History
 from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
@@ -45,7 +45,7 @@ from keras_xla_guard._trial.outcomes import (
 from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
 from keras_xla_guard._trial.rehearsal import rehearse
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
-from keras_xla_guard._trial.trial import NO_MEMORY_TO_COMPARE, run_trial
+from keras_xla_guard._trial.trial import NO_MEMORY, NO_MEMORY_TO_COMPARE, run_trial
 from keras_xla_guard._trial.varying import foreseen_keys, is_worth_splitting, varying_ops
 from keras_xla_guard._trial.whole_step import PlainStep, WholeStep, can_be_replayed
 
@@ -384,7 +384,9 @@ class _Verification:
         outcome = run_trial(self._executable, region, inputs, compares, self._request.needs_xla)
         if isinstance(outcome, Passed) and outcome.unverified_because and self._plain_can_run:
             outcome = NO_MEMORY_TO_COMPARE
-        if isinstance(outcome, Failed):
+        if outcome is NO_MEMORY and self._is_stock_on_copies(region):
+            self._approve(region, inputs)
+        elif isinstance(outcome, Failed):
             self._fail(region, key, outcome)
         elif isinstance(outcome, PlainNotFinite):
             self._meet_plain_nans(region, outcome)
@@ -403,6 +405,10 @@ class _Verification:
                 self._note_that_plain_fails(outcome.unverified_because)
             self._approve(region, inputs)
         return outcome.outputs if isinstance(outcome, Passed | PlainNotFinite) else None
+
+    def _is_stock_on_copies(self, region: Region) -> bool:
+        """The real step updates its variables in place, so it may fit where this trial does not."""
+        return self._executable.policy.is_stock and bool(region.written) and not is_borrowing()
 
     def _approve(self, region: Region, inputs: list[tf.Tensor]) -> None:
         approved, key = self._history[region].approved, region.key(inputs)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from keras_xla_guard import guard
-from keras_xla_guard._keras.pipelines import can_be_read_ahead
+from keras_xla_guard._graph.datasets import can_be_read_ahead
 
 pytestmark = pytest.mark.core
 Dataset = tf.data.Dataset

@@ -10,7 +10,7 @@ from support import assert_close, ids, normal, only_function, run_python, small_
 from keras_xla_guard import _host as host
 from keras_xla_guard import guard, report
 from keras_xla_guard._graph.ir import data_ancestors
-from keras_xla_guard._runtime import room, work
+from keras_xla_guard._runtime import bystanders, room, work
 from keras_xla_guard._schedule import spot_checks
 from keras_xla_guard._trial import copies
 
@@ -51,6 +51,8 @@ def test_a_job_is_verified_checked_and_held_back_in_little_more_than_stocks_memo
 @pytest.fixture
 def no_room(monkeypatch):
     monkeypatch.setattr(room, "fits_beside_steps", lambda *arguments: False)
+    # The test runner and earlier tests may have threads and pipelines of their own.
+    monkeypatch.setattr(bystanders, "may_touch_variables", lambda: False)
     monkeypatch.setattr(spot_checks, "_SHARE_OF_THE_JOB", 1e6)
 
 

@@ -1,0 +1,45 @@
+"""Whether anything else in the process could touch a variable while this thread is at work."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+from keras_xla_guard._compat.iterators import running_datasets
+from keras_xla_guard._graph.datasets import can_be_read_ahead
+from keras_xla_guard._runtime import background
+
+# The modules whose threads only pass on a notebook's output, watch its connection, save its
+# history or redraw a progress bar.
+_HARMLESS_MODULES = frozenset(
+    """ipykernel.control ipykernel.heartbeat ipykernel.iostream ipykernel.parentpoller
+    ipykernel.shellchannel IPython.core.history tqdm._monitor""".split()
+)
+_harmless_pools: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def note_pool(pool: Any, is_harmless: bool) -> None:
+    """For a `ThreadPoolExecutor` whose work is known, as that for Keras's batch hooks is."""
+    if is_harmless:
+        _harmless_pools.add(pool)
+    else:
+        _harmless_pools.discard(pool)
+
+
+def may_touch_variables() -> bool:
+    return _has_other_threads() or not all(map(can_be_read_ahead, running_datasets()))
+
+
+def _has_other_threads() -> bool:
+    harmless = {each.ident for each in threading.enumerate() if _is_harmless(each)}
+    # This also lists the threads that `threading` has not started.
+    return bool(sys._current_frames().keys() - harmless - {threading.get_ident()})
+
+
+def _is_harmless(thread: threading.Thread) -> bool:
+    if background.is_idle_worker(thread) or any(thread in p._threads for p in _harmless_pools):
+        return True
+    code = getattr(thread, "_target", None) or type(thread)
+    return getattr(code, "__module__", None) in _HARMLESS_MODULES
