@@ -20,7 +20,6 @@ from keras_xla_guard._keras.hooks import Need, Policy
 from keras_xla_guard._keras.sources import ArraySource, Batches
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.time_spent import TimeSpent
-from keras_xla_guard._runtime import bystanders
 from keras_xla_guard._schedule.events import Outlook
 
 # For each of Keras's loops: the word in the names of its hooks and its function, and its stop flag.
@@ -189,9 +188,6 @@ class Job:
             if flag == self._flags[0] and tf.config.list_logical_devices("GPU"):
                 is_kept = True  # There it lets the host go on while a step's logs are read.
             setattr(callbacks, flag, is_kept)
-        if pool := getattr(callbacks, "_executor", None):
-            need = max(self.policy.need, (self.fit or self).policy.need)
-            bystanders.note_pool(pool, is_harmless=need < Need.SINGLE_STEPS)
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:
         if self.policy.need >= Need.READS_LOGS:

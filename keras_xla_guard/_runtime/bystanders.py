@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
-from typing import Any
 
 from keras_xla_guard._compat.iterators import running_datasets
 from keras_xla_guard._graph.datasets import can_be_read_ahead
@@ -17,15 +15,6 @@ _HARMLESS_MODULES = frozenset(
     """ipykernel.control ipykernel.heartbeat ipykernel.iostream ipykernel.parentpoller
     ipykernel.shellchannel IPython.core.history tqdm._monitor""".split()
 )
-_harmless_pools: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def note_pool(pool: Any, is_harmless: bool) -> None:
-    """For a `ThreadPoolExecutor` whose work is known, as that for Keras's batch hooks is."""
-    if is_harmless:
-        _harmless_pools.add(pool)
-    else:
-        _harmless_pools.discard(pool)
 
 
 def may_touch_variables() -> bool:
@@ -39,7 +28,7 @@ def _has_other_threads() -> bool:
 
 
 def _is_harmless(thread: threading.Thread) -> bool:
-    if background.is_idle_worker(thread) or any(thread in p._threads for p in _harmless_pools):
+    if background.is_idle_worker(thread):
         return True
     code = getattr(thread, "_target", None) or type(thread)
     return getattr(code, "__module__", None) in _HARMLESS_MODULES

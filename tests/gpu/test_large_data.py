@@ -1,6 +1,5 @@
 """Arrays and results that are larger than the card stay on the host."""
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,7 +7,6 @@ from support import normal
 
 from keras_xla_guard import guard
 from keras_xla_guard._keras import predictions
-from keras_xla_guard._runtime import bystanders
 
 pytestmark = pytest.mark.gpu
 
@@ -46,22 +44,3 @@ def test_whole_arrays_are_not_copied_to_the_device(api, batch_size, class_weight
         lambda: model.fit(x, y, batch_size, class_weight=class_weight, verbose=0)
     )
     assert peak < x.nbytes / 2
-
-
-def test_the_threads_of_a_progress_bar_do_not_keep_a_trial_from_borrowing():
-    harmless = []
-
-    class Look(keras.callbacks.Callback):
-        def on_epoch_end(self, epoch, logs=None):
-            pool = getattr(callbacks, "_executor", None)
-            harmless.extend(map(bystanders._is_harmless, pool._threads if pool else ()))
-
-    model = guard(keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]))
-    model.compile("sgd", "mse")
-    callbacks = keras.callbacks.CallbackList(
-        [Look()], add_history=True, add_progbar=True, model=model, verbose=1, epochs=1, steps=4
-    )
-    model.fit(normal(16, 4), normal(16, 1), 4, callbacks=callbacks)
-    if not harmless:
-        pytest.skip("This Keras runs its hooks on the thread of the steps.")
-    assert all(harmless)
