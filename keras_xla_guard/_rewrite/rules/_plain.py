@@ -14,9 +14,11 @@ from keras_xla_guard._rewrite.templates import Operand, template
 
 
 @functools.cache
-def plain_result(function: Callable[..., tf.Tensor], dtype: tf.DType, *scalars: float) -> float:
-    """`function(*scalars)` in a graph on the CPU, after Grappler has optimized it."""
+def plain_result(
+    function: Callable[..., tf.Tensor], dtype: tf.DType, *scalars: float, device: str = "CPU"
+) -> float:
+    """`function(*scalars)` in a graph on that device, after Grappler has optimized it."""
     graph = template(function, (Operand(dtype, ()),) * len(scalars))
-    with tf.init_scope(), tf.device("CPU"):
+    with tf.init_scope(), tf.device(device):
         (result,) = Function(define(graph, "question"))([tf.constant(x, dtype) for x in scalars])
         return float(np.asarray(result.numpy(), np.float64))

@@ -85,10 +85,10 @@ def _receivers_among_ties(x: tf.Tensor) -> tf.Tensor:
 
 
 def _rewards_every_tie(site: Site) -> bool:
-    """TensorFlow's own kernel for a CPU does. That of oneDNN picks one."""
-    dtype = site.node.dtypes[0]
-    is_known = site.device_type == "CPU" and dtype in (tf.float32, tf.bfloat16)
-    return is_known and plain_result(_receivers_among_ties, dtype, 1.0) > 1
+    """TensorFlow's own kernel for a CPU does, and oneDNN's does not. The one in use is asked."""
+    dtype, device = site.node.dtypes[0], site.device_type
+    can_ask = dtype in (tf.float32, tf.bfloat16) and tf.config.list_logical_devices(device)
+    return bool(can_ask) and plain_result(_receivers_among_ties, dtype, 1.0, device=device) > 1
 
 
 @rule("MaxPool3DGrad", finding="", when=lambda site: not site.obstacle and _rewards_every_tie(site))
