@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import os
 import types
 
@@ -26,6 +27,7 @@ tf.config.set_logical_device_configuration(
 def pytest_configure(config):
     for marker in (
         "gpu(count=1): needs that many GPUs, which `make test-gpu` simulates",
+        "on_the_cpu: is about what the guard does on a CPU, and so runs there beside a GPU too",
         "cpu_only(reason): skipped on a GPU, for a stated limit of the simulator",
     ):
         config.addinivalue_line("markers", marker)
@@ -47,6 +49,15 @@ def _default_settings():
     yield
     tf_internals.set_deterministic(False)
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def _device(request):
+    is_pinned = request.node.get_closest_marker("on_the_cpu") and tf.config.list_logical_devices(
+        "GPU"
+    )
+    with tf.device("CPU:0") if is_pinned else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -168,6 +168,8 @@ def forget_this_process():
 
 def train_until(model, finding, train):
     """Lets the scheduler take its own decision, however long this machine needs for that."""
+    if finding == "steps-merged" and tf.config.list_logical_devices("GPU"):
+        return train()  # There steps are pipelined instead, which takes no decision.
     for _ in range(200):
         train()
         if finding in ids(model):

@@ -73,6 +73,8 @@ def test_every_kind_of_input(kind):
 
 @pytest.mark.core
 @pytest.mark.parametrize("batch_size", [None, len(X)])
+# Beside a GPU, it is a race whether plain counts the step that finds no batch.
+@pytest.mark.on_the_cpu
 def test_data_of_unknown_length_leaves_counters_and_seeds_as_plain_does(batch_size):
     signature = tf.TensorSpec([batch_size, 4]), tf.TensorSpec([batch_size, 1])
     data = tf.data.Dataset.from_generator(lambda: [(X, Y)] * 2, output_signature=signature)

@@ -18,6 +18,7 @@ from keras_xla_guard._runtime.routes import Route
 from keras_xla_guard._schedule import bets, standing
 from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN
 
+pytestmark = pytest.mark.on_the_cpu
 X, Y = normal(203, 4), normal(203, 1, seed=1)
 
 

@@ -179,6 +179,7 @@ def test_a_hundred_lengths_take_few_compilations(body, routed):
 
 @pytest.mark.core
 @pytest.mark.skipif(keras.__version__ >= "3.16", reason="It traces the short batch on its own.")
+@pytest.mark.on_the_cpu
 def test_a_short_last_batch_uses_the_full_batchs_code(routed):
     def build():
         stack = [

@@ -23,6 +23,7 @@ def depthwise(stride, padding):
         ((2, 2), 2, [[0, 0], [3, 0], [1, 4], [0, 0]]),
     ],
 )
+@pytest.mark.on_the_cpu
 def test_a_depthwise_convolution_is_a_sum_of_shifts(size, stride, padding, compiled_nodes):
     x, w = normal(2, 7, 8, 3), normal(*size, 3, 1)
     assert_compiles_whole(depthwise(stride, padding), (x, w), atol=1e-4)
@@ -44,6 +45,7 @@ def test_other_depthwise_filters_are_left_to_xla(shape, compiled_nodes):
 
 @pytest.mark.core
 @pytest.mark.parametrize("strides, left", [(1, set()), ((2, 3), {"Conv2D", "Conv2DBackpropInput"})])
+@pytest.mark.on_the_cpu
 def test_a_pointwise_convolution_is_a_matrix_product(strides, left, compiled_nodes):
     convolve = with_gradient(lambda x, w: tf.nn.conv2d(x, w, strides, "SAME"))
     assert_compiles_whole(convolve, (normal(2, 5, 8, 3), normal(1, 1, 3, 4)), atol=1e-4)

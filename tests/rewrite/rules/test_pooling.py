@@ -13,6 +13,7 @@ def test_ties_in_a_later_volume_are_routed_as_plain_routes_them(window):
 
 @pytest.mark.core
 @pytest.mark.parametrize("activation", [tf.nn.relu, tf.identity])
+@pytest.mark.on_the_cpu
 def test_masked_windows_are_pooled_as_in_plain(activation):
     masked = normal(2, 5, 5, 3)
     masked[:, :2] = -np.inf
@@ -23,6 +24,7 @@ def test_masked_windows_are_pooled_as_in_plain(activation):
 
 @pytest.mark.core
 @pytest.mark.parametrize("activation", [tf.nn.relu, tf.tanh, tf.nn.elu])
+@pytest.mark.on_the_cpu
 def test_a_later_window_of_nan_is_pooled_as_in_plain(activation):
     spoilt = normal(2, 4, 4, 3)
     spoilt[0, :2, :2] = np.nan
