@@ -11,8 +11,10 @@ from keras_xla_guard._diagnose import hazards, kernels, op_kinds
 from keras_xla_guard._diagnose.counters import free_running_counters
 from keras_xla_guard._diagnose.replicated import replicated_update
 from keras_xla_guard._diagnose.target import Devices, Target, device_type
-from keras_xla_guard._graph.ir import BRANCHES, Graph, Node, written_handles
-from keras_xla_guard._graph.knowledge import Knowledge
+from keras_xla_guard._graph.builder import named_inputs
+from keras_xla_guard._graph.ir import BRANCHES, Graph, Node, ancestors, written_handles
+from keras_xla_guard._graph.knowledge import MEASURES, Knowledge
+from keras_xla_guard._graph.op_types import is_cudnn_rnn
 from keras_xla_guard._graph.variables import accesses, large_tables
 from keras_xla_guard._report.findings import Finding, Reproducible
 
@@ -87,7 +89,24 @@ def diagnose(
         known = obstacles.get(node)
         if not isinstance(known, Obstacle) or known.is_repairable:
             obstacles[node] = Unreported.FOLLOWS
-    return {**dict.fromkeys(free_running_counters(graph), Unreported.BOOKKEEPING), **obstacles}
+    bookkeeping = free_running_counters(graph) + _lengths_from_shapes(graph, knowledge)
+    return {**dict.fromkeys(bookkeeping, Unreported.BOOKKEEPING), **obstacles}
+
+
+def _lengths_from_shapes(graph: Graph, knowledge: Knowledge) -> list[Node]:
+    """The ops that work out cuDNN's sequence lengths where there is no mask.
+
+    cuDNN takes them on the host. XLA would leave them on the device, and the host would wait.
+    """
+    lengths = [
+        value.node
+        for node in graph.walk()
+        if is_cudnn_rnn(node.op)
+        for name, value in named_inputs(node)
+        if name == "sequence_lengths" and value in knowledge
+    ]
+    sizes = ancestors(lengths, lambda node: () if node.op in MEASURES else node.producers)
+    return [node for node in sizes if node.inputs]
 
 
 def assertion_messages(graph: Graph) -> dict[Node, Node]:
@@ -132,6 +151,8 @@ def _op_obstacle(node: Node, device: str, deterministic: bool) -> Obstacle | Non
         return Obstacle("nondeterministic-op", is_repairable=True)
     if kind == "random-sampler" and not node.always_compiled:
         return Obstacle("random-sampler", is_repairable=True)
+    if is_cudnn_rnn(node.op):
+        return Obstacle("no-kernel", "It calls cuDNN, which Keras has chosen for the GPU.")
     if not kernels.has_xla_kernel(node, device):
         if node.has_effect and not node.op.startswith(("Resource", "CheckNumerics")):
             return Obstacle("side-effect")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_xla_guard._compat import attributes, tf_internals
+from keras_xla_guard._graph.op_types import is_cudnn_rnn
 from keras_xla_guard._graph.origin import Origin
 
 ARGUMENT = attributes.ARGUMENT_OP
@@ -124,6 +125,13 @@ class Node:
         if self.bodies:
             return any(node.has_effect for body in self.bodies for node in body.nodes)
         return self.is_stateful and self.op not in VARIABLE_READS and "seed2" not in self.attrs
+
+    @property
+    def draws_numbers(self) -> bool:
+        """Whether its kernel has a random stream. cuDNN's seeds serve only its own dropout."""
+        if is_cudnn_rnn(self.op):
+            return "dropout" in self.attrs and self.attrs["dropout"].f > 0
+        return "seed2" in self.attrs
 
     def set_attr(self, name: str, value: Any) -> None:
         """Copies share their attributes, so never change them in place. None removes one."""

@@ -13,6 +13,10 @@ def is_collective(op: str) -> bool:
     return op.startswith(("Collective", "Nccl"))
 
 
+def is_cudnn_rnn(op: str) -> bool:
+    return op.startswith("CudnnRNN")
+
+
 def is_pipeline(op: str) -> bool:
     return "Iterator" in op or "Dataset" in op or op == "OptionalHasValue"
 

@@ -6,7 +6,7 @@ import enum
 
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.constants import constant_inputs
-from keras_xla_guard._graph import effects
+from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.ir import Node, data_ancestors, written_handles
 from keras_xla_guard._partition.plan import Plan, RegionPlan
 from keras_xla_guard._rewrite.prepare import Prepared
@@ -48,6 +48,8 @@ def _follows_from_arguments(prepared: Prepared, plan: Plan) -> bool:
 def _keeps_shapes_known(node: Node, prepared: Prepared) -> bool:
     """Whether a rehearsal can run it, and finds the shapes that every such step will have."""
     is_sized = node not in prepared.obstacles or node.op in _ELEMENTWISE
+    is_sized = is_sized or op_types.is_cudnn_rnn(node.op)
+    is_sized = is_sized or all(value in prepared.knowledge for value in node.outputs)
     is_sized = is_sized or all(shape.is_fully_defined() for shape in node.shapes)
     is_sized = is_sized and all(
         v in prepared.knowledge for v in constant_inputs(node, prepared.knowledge)

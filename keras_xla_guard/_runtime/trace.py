@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Mapping
 
@@ -14,7 +15,13 @@ from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._diagnose.counters import counters_without_a_batch
 from keras_xla_guard._diagnose.requests import requested_outside
-from keras_xla_guard._diagnose.target import Target, complete_device, usable_device
+from keras_xla_guard._diagnose.target import (
+    Target,
+    complete_device,
+    device_type,
+    is_present,
+    usable_device,
+)
 from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.cut import cut_out
@@ -24,16 +31,23 @@ from keras_xla_guard._graph.ir import Graph, Value
 from keras_xla_guard._graph.variables import snapshot_variables
 from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
+from keras_xla_guard._report.findings import Finding, FindingError
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
 from keras_xla_guard._runtime.routes import StepCall
+from keras_xla_guard._trace.implementations import Selector
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
 from keras_xla_guard._trace.streams import STATELESS, Stream, StreamStates, make_stateless
+from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.whole_step import PlainStep
 
 # The training step of the largest keras.applications model has about a third as many.
 MOST_OPS = 300_000
 _MOST_OPS_AROUND_ONE = 24
+_LEFT_TO_GRAPPLER = (
+    "TensorFlow gives a recurrent layer of Keras 2 to cuDNN as it runs. The guard cannot follow "
+    "that in a loaded SavedModel, or in a function that moves between a CPU and a GPU."
+)
 
 
 class TooLargeError(Exception):
@@ -62,9 +76,11 @@ class Trace:
     ) -> None:
         """With `only_marked`, only the guarded functions that `function` calls may be compiled.
 
-        With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA.
+        With `keeps_samplers`, stateful random ops stay as they are, and so outside XLA. That is for
+        an export, so the graph also keeps the implementations that run on any device.
         A trace that `is_as_written` stands for eager code, and so runs without Grappler.
         """
+        self._call_with_grappler = function.call
         if is_as_written:
             call = tf_internals.function_caller(function.name, function.output_count, False)
             function = function._replace(call=call)
@@ -93,6 +109,8 @@ class Trace:
         self._imported: tuple[Graph, list[Stream]] | None = None
         self._states: dict[str, StreamStates] = {}
         self._on_states: Function | None = None
+        # The default device for which the graph's implementations are chosen: the first to ask.
+        self._device = ""
 
     @property
     def has_pinned_streams(self) -> bool:
@@ -120,7 +138,8 @@ class Trace:
         while True:
             version = traced.version
             try:
-                graph = import_graph(traced, self.function.output_count, self.scan)
+                selector = Selector(self._device_type_of) if self.selects_implementations else None
+                graph = import_graph(traced, self.function.output_count, self.scan, selector)
             except Exception as error:
                 let_through(error)
                 if traced.version == version:
@@ -128,8 +147,35 @@ class Trace:
             if traced.version == version:
                 return graph
 
+    def _default_device(self, asking: str = "") -> str:
+        with self._lock, tf_internals.unobserved():
+            self._device = self._device or asking or current_target([]).default_device
+            return self._device
+
+    def _device_type_of(self, requested: str) -> str:
+        device = usable_device(requested, self._default_device())
+        return device_type(device) if is_present(device) else "CPU"
+
+    @functools.cached_property
+    def selects_implementations(self) -> bool:
+        """Whether the script would run some functions in their form for a GPU, such as cuDNN."""
+        if self._keeps_samplers or not self.scan.has_implementations:
+            return False
+        options = tf.config.optimizer.get_experimental_options()
+        is_off = (
+            options.get("disable_meta_optimizer") or options.get("implementation_selector") is False
+        )
+        return bool(tf.config.list_logical_devices("GPU")) and (self._is_as_written or not is_off)
+
+    def _stands_for_the_function(self, device: str) -> bool:
+        """Whether the graph has the implementations that the function runs on this device."""
+        if device_type(self._default_device(device)) != device_type(device):
+            return not self.selects_implementations
+        return not (self.selects_implementations and self.scan.lacks_an_implementation)
+
     def stream_states(self, device: str) -> StreamStates:
         if device not in self._states:
+            self._default_device(device)
             has_streams = not self.scan.op_counts.keys().isdisjoint(STATELESS)
             streams = self.imported()[1] if has_streams else []
             self._states.setdefault(device, StreamStates(streams, device))
@@ -156,11 +202,31 @@ class Trace:
 
     @property
     def runs_as_traced(self) -> bool:
-        """False if seeded draws must go on in another plan, or if the function itself uses XLA."""
-        return self.scan.seeded_ops.isdisjoint(STATELESS) and not self.scan.largest_compiled
+        """False if seeded draws must go on in another plan, if the function itself uses XLA, or
+        if it would lose cuDNN for want of Grappler.
+        """
+        if not self.scan.seeded_ops.isdisjoint(STATELESS):
+            return False
+        if self._is_as_written and self.selects_implementations:
+            return False
+        return not self.scan.largest_compiled or self._can_compile_updates
+
+    @functools.cached_property
+    def _can_compile_updates(self) -> bool:
+        """Compiled updates are part of the script's plain step, and so of the one to beat."""
+        if not self.scan.compiles_only_updates:
+            return False
+        try:
+            with tf_internals.unobserved():
+                check_installation(self._default_device())
+        except FindingError:
+            return False
+        return True
 
     def last_rung(self, device: str) -> FlatCall:
         """The user's own function, wherever that is plain and can be left again."""
+        if not self._stands_for_the_function(device):
+            return self._call_with_grappler
         if self.runs_as_traced:
             return self.function.call
         return self.stream_states(device).feeding(self._plain_on_states().call)
@@ -183,7 +249,9 @@ class Trace:
     def plain_step(self, has_run: bool) -> PlainStep:
         """The function that plans are verified against. Only ours can draw their numbers."""
         if self.runs_as_traced and self.scan.op_counts.keys().isdisjoint(STATELESS):
-            return PlainStep(self.function.name, has_run)
+            return PlainStep(
+                self.function.name, has_run, needs_grappler=self.selects_implementations
+            )
         return PlainStep(self._plain_on_states().name, has_run and not self.runs_as_traced)
 
     def _plain_on_states(self) -> Function:
@@ -192,6 +260,8 @@ class Trace:
             return self._on_states
 
     def plan_for(self, target: Target, options: Options) -> Planning:
+        if not self._stands_for_the_function(target.default_device):
+            raise FindingError(Finding("not-applicable", detail=_LEFT_TO_GRAPPLER))
         streams = self.imported()[1]
         devices = {
             place: usable_device(stream.device, target.default_device)

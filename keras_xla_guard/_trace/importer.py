@@ -27,8 +27,9 @@ from keras_xla_guard._graph.origin import Origin
 from keras_xla_guard._graph.prune import bypass_no_ops, prune_branches
 from keras_xla_guard._trace.colocation import colocate
 from keras_xla_guard._trace.fetches import order_updates_around_fetches
+from keras_xla_guard._trace.implementations import Selector
 from keras_xla_guard._trace.layers import LayerIndex, saved_layers
-from keras_xla_guard._trace.scan import CALLS, Scan, called_names, scan
+from keras_xla_guard._trace.scan import CALLS, Scan, called_function, called_names, scan
 
 _ALIASES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot")
 # Keras compiles these itself where the plain kernel is missing or wrong.
@@ -36,15 +37,23 @@ _DIFFERS_WHEN_PLAIN = re.compile(r"Conv|^Mean$|^StatelessRandom|^StatelessTrunca
 
 
 def import_graph(
-    traced: Any, output_count: int | None = None, summary: Scan | None = None
+    traced: Any,
+    output_count: int | None = None,
+    summary: Scan | None = None,
+    selector: Selector | None = None,
 ) -> Graph:
-    op_types = (summary or scan(traced)).op_counts
-    keeps_every_order = any(map(effects.can_observe_order, op_types))
+    """Without a `selector`, each call is to the function that it was traced with."""
+    summary = summary or scan(traced)
+    keeps_every_order = any(map(effects.can_observe_order, summary.op_counts))
     shapes = [_shape(tensor) for tensor in traced.inputs]
     # A replica is traced on a thread whose stack lacks the user's call. The last op never is.
     root = Origin(forward=next(reversed(traced.get_operations()), None))
-    graph = _Importer(keeps_every_order).function(traced, shapes, root, compiled=False)
+    graph = _Importer(keeps_every_order, selector).function(traced, shapes, root, compiled=False)
     graph.results = graph.results[:output_count]
+    if selector is not None:
+        graph.tidy()
+        if not selector.is_consistent(graph):
+            return import_graph(traced, output_count, summary)
     for inner in graph.graphs():
         bypass_no_ops(inner, keeps_every_order)
     for tidying in (
@@ -62,8 +71,8 @@ def _shape(tensor: Any) -> tf.TensorShape:
 
 
 class _Importer:
-    def __init__(self, keeps_every_order: bool) -> None:
-        self._keeps_every_order = keeps_every_order
+    def __init__(self, keeps_every_order: bool, selector: Selector | None) -> None:
+        self._keeps_every_order, self._selector = keeps_every_order, selector
         self._layers = LayerIndex()
         self._calls_by_function: dict[str, Origin] = {}
         self._ops_read = 0
@@ -159,18 +168,15 @@ class _Importer:
     def _inline(
         self, op: Any, call: Node, name: str, graph: Graph, compiled: bool
     ) -> tuple[list[Value], list[Node]]:
-        called = tf_internals.called_function(op.graph, name)
-        if called is None:
-            raise LookupError(f"the function {name} is not in the graph")
-        traced, attrs = called
-        self._calls_by_function[name] = origin = call.origin
-        if attributes.FORWARD_FUNCTION in attrs:
-            forward = self._calls_by_function.get(attrs[attributes.FORWARD_FUNCTION].s.decode())
-            if forward is not None:
-                origin.path, origin.layers = f"gradients/{forward.path}", forward.layers
-        compiled |= attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b
-        inner = Graph([], [], [])
-        outputs = self._read(traced, call.inputs, inner, origin, compiled, f"{call.name}/")
+        inner, outputs = Graph([], [], []), None
+
+        def read(name: str, inputs: list[Value]) -> list[Value]:
+            return self._read_call(call, name, inputs, inner, compiled)
+
+        if self._selector is not None and not compiled:
+            outputs = self._selector.swap(call, called_function(op.graph, name)[1], read)
+        if outputs is None:
+            outputs = read(name, call.inputs)
         for node in inner.nodes:
             node.device = node.device or call.device
         inner.results = outputs
@@ -184,16 +190,26 @@ class _Importer:
         done = builder.node("NoOp", after=stateful + call.controls)
         return outputs[: len(op.outputs)], [done]
 
+    def _read_call(
+        self, call: Node, name: str, inputs: list[Value], graph: Graph, compiled: bool
+    ) -> list[Value]:
+        self._calls_by_function[name] = origin = call.origin
+        traced, attrs = called_function(origin.op.graph, name)
+        if attributes.FORWARD_FUNCTION in attrs:
+            forward = self._calls_by_function.get(attrs[attributes.FORWARD_FUNCTION].s.decode())
+            if forward is not None:
+                origin.path, origin.layers = f"gradients/{forward.path}", forward.layers
+        compiled |= attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b
+        return self._read(traced, inputs, graph, origin, compiled, f"{call.name}/")
+
     def _read_bodies(self, op: Any, node: Node, compiled: bool) -> None:
         for name in called_names(op) if node.op in LOOPS or node.op in BRANCHES else ():
-            called = tf_internals.called_function(op.graph, name)
-            if called is None:
-                raise LookupError(f"the function {name} is not in the graph")
+            body, _ = called_function(op.graph, name)
             shapes = [
                 outer.shape if outer.dtype == tf.resource else tensor.shape
-                for outer, tensor in zip(node.operands, called[0].inputs, strict=True)
+                for outer, tensor in zip(node.operands, body.inputs, strict=True)
             ]
-            node.bodies.append(self.function(called[0], shapes, node.origin, compiled))
+            node.bodies.append(self.function(body, shapes, node.origin, compiled))
         if node.bodies:
             _sink_constants(node)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_xla_guard._compat import attributes, tf_internals
+from keras_xla_guard._trace import implementations
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # On a GPU, a Keras 2 optimizer compiles this by itself, so it counts as a single op.
@@ -27,16 +28,36 @@ class Scan:
     seeded_ops: frozenset[str]
     # The size of the largest function inside it that has `jit_compile=True`, or else 0.
     largest_compiled: int
+    # Whether it calls a function that has an implementation for each device, and whether the
+    # graph lacks one of those for a GPU.
+    has_implementations: bool
+    lacks_an_implementation: bool
 
     @property
     def size(self) -> int:
         return sum(self.op_counts.values())
 
+    @property
+    def compiles_only_updates(self) -> bool:
+        """A Keras 2 optimizer does so on a GPU, even in a model with `jit_compile=False`."""
+        return self.largest_compiled == 1
+
 
 def scan(graph: Any) -> Scan:
     scanner = _Scanner()
     counts = scanner.count_ops(graph)
-    return Scan(counts, frozenset(scanner.seeded), scanner.largest_compiled)
+    twins = scanner.has_twins
+    return Scan(
+        counts, frozenset(scanner.seeded), scanner.largest_compiled, bool(twins), not all(twins)
+    )
+
+
+def called_function(caller: Any, name: str) -> tuple[Any, Any]:
+    """Its graph and its attributes."""
+    called = tf_internals.called_function(caller, name)
+    if called is None:
+        raise LookupError(f"the function {name} is not in the graph")
+    return called
 
 
 def called_names(op: Any) -> list[str]:
@@ -54,6 +75,7 @@ class _Scanner:
     def __init__(self) -> None:
         self.seeded: set[str] = set()
         self.largest_compiled = 0
+        self.has_twins: list[bool] = []
         self._by_function: dict[str, collections.Counter[str]] = {}
 
     def count_ops(self, graph: Any) -> collections.Counter[str]:
@@ -73,10 +95,9 @@ class _Scanner:
 
     def _count_function(self, caller: Any, name: str) -> collections.Counter[str]:
         if name not in self._by_function:
-            called = tf_internals.called_function(caller, name)
-            if called is None:
-                raise LookupError(f"the function {name} is not in the graph")
-            graph, attrs = called
+            graph, attrs = called_function(caller, name)
+            if implementations.is_an_implementation(attrs):
+                self.has_twins.append(implementations.has_a_twin_for_gpus(caller, attrs))
             counts = self._by_function[name] = self.count_ops(graph)
             if attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b:
                 size = 1 if _KERAS_2_UPDATE in name else counts.total()

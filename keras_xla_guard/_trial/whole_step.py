@@ -37,6 +37,8 @@ class PlainStep:
     has_run: bool
     # Makes its call take and give what the graph does, if that is padded.
     adapt: Callable[[FlatCall], FlatCall] = lambda call: call
+    # Whether it takes Grappler to choose the implementations that the graph has, such as cuDNN.
+    needs_grappler: bool = False
 
 
 def can_be_replayed(graph: Graph) -> bool:
@@ -44,7 +46,7 @@ def can_be_replayed(graph: Graph) -> bool:
     if not large_tables(graph).isdisjoint(written_handles(graph.nodes)):
         return False
     leaves = [node for node in graph.walk() if not node.bodies]
-    if any("seed2" in node.attrs or tf.resource in node.dtypes for node in leaves):
+    if any(node.draws_numbers or tf.resource in node.dtypes for node in leaves):
         return False
     if any(node.op in ("If", "Case") and tf.resource in node.dtypes for node in graph.walk()):
         return False
@@ -72,7 +74,9 @@ class WholeStep:
         self._prepared, self._inputs = prepared, inputs
         self._caller = lambda optimized: plain.adapt(
             tf_internals.function_caller(
-                plain.name, len(graph.results), optimized and not graph.is_as_written
+                plain.name,
+                len(graph.results),
+                plain.needs_grappler or (optimized and not graph.is_as_written),
             )
         )
         self._reference = Reference(

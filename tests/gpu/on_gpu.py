@@ -15,6 +15,8 @@ Not real:
 - Arithmetic, and XLA's code, are the CPU's. So a bad index raises.
 - cuDNN's LSTM and GRU, and NCCL's collectives within one process, are simple loops.
 - Time, but for the two settings below. The layout optimizer and the remapper are off.
+- Keras 2 ignores `jit_compile=True` on any pluggable device, its optimizers' default included.
+  Set `optimizer.jit_compile = True` by hand.
 - Bytes: there is no workspace for cuDNN or for autotuning.
 
 Settings, in the environment:
