@@ -133,6 +133,12 @@ class CheckedCall:
         return eager()
 
 
+def refuse_to_lose_cudnn(traced: TracedCall) -> None:
+    """A trace that a tape splits in two has no implementation but the one that was traced."""
+    if Trace(TracedFunction.of(traced.concrete), is_as_written=True).selects_implementations:
+        raise StaysEager("Under a tape, the trace of a Keras 2 recurrent layer would lose cuDNN.")
+
+
 def _result_specs(traced: TracedCall) -> list[tf.TypeSpec]:
     return [tf.type_spec_from_value(each) for each in traced.results(traced.outputs)]
 

@@ -20,7 +20,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import keras_adapters, keras_calls, keras_internals, tf_internals
 from keras_xla_guard._entry import call_arguments, functions
 from keras_xla_guard._entry.call_arguments import Shapes
-from keras_xla_guard._entry.checked_call import UNDER_A_TAPE, CheckedCall
+from keras_xla_guard._entry.checked_call import UNDER_A_TAPE, CheckedCall, refuse_to_lose_cudnn
 from keras_xla_guard._entry.traced_call import StaysEager, Tensors, TracedCall
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras.transparency import Fingerprint, Opaque
@@ -132,9 +132,13 @@ class _DirectCalls:
         """As `tf.function` would: at once, and whatever the model's Python does later."""
         if not (kind.stays_eager or any(_takes(each, call) for each in kind.traced)):
             kind.seen = call_arguments.opened([call.shapes, kind.seen])
+            is_recorded = keras_calls.is_recorded()
             with self._working(kind):
                 layers = keras_calls.layers_of(call.model)
-                kind.traced = [*kind.traced, self._trace(call, kind, layers, autograph=True)]
+                new = self._trace(call, kind, layers, autograph=True)
+                if is_recorded:
+                    refuse_to_lose_cudnn(new)
+                kind.traced = [*kind.traced, new]
         traced = next((each for each in kind.traced if _takes(each, call)), None)
         return functools.partial(traced, call.tensors) if traced else None
 

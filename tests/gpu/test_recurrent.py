@@ -212,6 +212,16 @@ def test_a_traced_direct_call_keeps_cudnn(library, mode):
     assert mode == "auto" or only_function(model).regions
 
 
+def test_a_direct_call_keeps_cudnn_under_a_tape(library):
+    plain, model = build(library, "lstm"), build(library, "lstm")
+    guard(model, mode="xla", trace_calls=True, verbose=0)
+    tokens = tf.constant(TOKENS)
+    steps = [gradient_of(lambda _, m=each: m(tokens), each.layers[2]) for each in (plain, model)]
+    model(tokens)
+    assert assert_calls_alike(*steps) == 2
+    assert not ids(model) & RETREATS, report(model)
+
+
 def test_a_transparent_model_is_traced_unasked():
     plain, model = (
         build(keras, "gru", True),
