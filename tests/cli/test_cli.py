@@ -135,6 +135,7 @@ def test_strict_fails_if_an_op_stays_outside(capfd):
     assert not any(finding["source"] for finding in function["findings"])
 
 
+@pytest.mark.cpu_only("The simulator has no GPU compiler, whose LLVM IR this would read.")
 def test_explain_a_saved_model_with_every_output(capfd, refusal):
     module = tf.Module()
     module.weight = tf.Variable(tf.ones((3, 2)))

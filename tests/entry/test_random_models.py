@@ -125,7 +125,9 @@ def script(seed, wrap):
         training, length = draw.random() < 0.7, draw.randint(2, 4)
         for step in range(9):
             ids = np.int32(abs(normal(2, length, seed=step)) * 9) % 5
-            ids[0, 0] = 7 if step == 6 else ids[0, 0]
+            # A bad index raises on the simulated GPU, and on a card it does not.
+            if step == 6 and not tf.config.list_logical_devices("GPU"):
+                ids[0, 0] = 7
             if step == 7:
                 change_something(draw, model, state)
             seen.append(one_call(model, ids, training, has_tape))

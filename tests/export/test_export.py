@@ -38,6 +38,7 @@ def requests(size):
 
 
 @pytest.mark.core
+@pytest.mark.cpu_only("On the simulator a bad index raises, and on a card it does not.")
 def test_a_session_serves_it_without_keras_or_the_guard(tmp_path):
     model, cases = ranker(), {}
     exported(model, tmp_path / "model", requests(8), batch_sizes=[1])

@@ -173,9 +173,12 @@ def build(keras):
 def test_any_call_is_as_in_plain(package):
     pytest.importorskip(package)
     keras = importlib.import_module(package)
-    plain, guarded = build(keras), guard(build(keras), verbose=0)
     x, y = normal(4001, 4), normal(4001, 1)
-    plain.fit(x[:5], y[:5], BATCH, verbose=0)
+    # Beside a GPU, it is a race whether plain counts the step that finds no batch.
+    with tf.device("CPU:0"):
+        plain = build(keras)
+        plain.fit(x[:5], y[:5], BATCH, verbose=0)
+    guarded = guard(build(keras), verbose=0)
     start = [each.numpy() for each in state_of(plain)]
     train_until(guarded, "steps-merged", lambda: guarded.fit(x, y, BATCH, verbose=0))
 
@@ -193,7 +196,8 @@ def test_any_call_is_as_in_plain(package):
         for model in (plain, guarded):
             for variable, value in zip(state_of(model), start, strict=True):
                 variable.assign(value)
-            outcomes.append(observe(keras, model, call))
+            with tf.device("CPU:0") if model is plain else contextlib.nullcontext():
+                outcomes.append(observe(keras, model, call))
         (expected, expected_text), (actual, text) = outcomes
         tf.nest.assert_same_structure(actual, expected)
         assert_close(actual, expected, rtol=1e-3, atol=1e-5)

@@ -42,7 +42,8 @@ def use(model, *data, **options):
     [
         (lambda: (X, Y), {"batch_size": 4, "validation_split": 0.2}),
         (lambda: (X, Y), {"batch_size": 4, "sample_weight": np.abs(Y[:, 0])}),
-        (lambda: (of_unknown_length(),), {}),
+        # Beside a GPU, it is a race whether plain counts the step that finds no batch.
+        pytest.param(lambda: (of_unknown_length(),), {}, marks=pytest.mark.on_the_cpu),
         (lambda: (of_unknown_length(),), {"steps_per_epoch": 5}),
     ],
 )
@@ -257,6 +258,7 @@ def test_predictions_of_every_kind_are_joined_as_in_plain(monkeypatch):
             }
 
     def predict(model):
+        model.jit_compile = False
         widths = tf.data.Dataset.range(1, 5).map(lambda n: tf.constant(X)[:n, :n])
         return tf.nest.flatten(model.predict(widths, verbose=0), expand_composites=True)
 

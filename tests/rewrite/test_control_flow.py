@@ -154,7 +154,7 @@ def test_loops_in_the_style_of_tensorflow_1():
 
 def test_recurrent_layers_compile_whole():
     def build():
-        recurrent = keras.layers.Bidirectional(keras.layers.GRU(3))
+        recurrent = keras.layers.Bidirectional(keras.layers.GRU(3, use_cudnn=False))
         body = [keras.layers.Embedding(5, 3, mask_zero=True), recurrent, keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((None,), dtype="int32"), *body])
         model.compile("sgd", "mse", jit_compile=False)

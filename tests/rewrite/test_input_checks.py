@@ -56,6 +56,7 @@ CHECKED = {
 
 @pytest.mark.parametrize("name", CHECKED)
 @pytest.mark.parametrize("batches", [[2, 7, 1], [7, 2, 7, 1]], ids=["late", "first"])
+@pytest.mark.on_the_cpu
 def test_a_check_still_raises(name, batches):
     def run(wrap):
         weight, outcomes = tf.Variable(1.0), []
