@@ -129,7 +129,11 @@ class GuardedFunction:
         route.single_steps += 1
         if is_watched := route.is_watched:
             traced.sessions[key[0]].stopwatch.start(route)
-        signal = _take(route.call, traced.trace, inputs, progress)
+        try:
+            signal = _take(route.call, traced.trace, inputs, progress)
+        except tf.errors.CancelledError as cancelled:
+            progress.error = traced.sessions[key[0]].plans.error_behind(cancelled, inputs)
+            raise progress.error from None
         if signal is not None or is_watched:
             session, outlook = traced.sessions[key[0]], self._outlook(traced)
             call = Call(key[1], inputs, outlook)

@@ -15,7 +15,7 @@ from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trial.merged_steps import Inconclusive, loop_agrees
-from keras_xla_guard._trial.whole_step import can_be_replayed, runs_on_copies
+from keras_xla_guard._trial.whole_step import can_be_replayed, error_on_copies
 
 BATCHES_TO_VERIFY = 3
 KEY_OF_A_LOOP = ShapeKey((), ())
@@ -80,7 +80,7 @@ def _in_a_plain_loop(trace: Trace, plain: str, block: Block, captures: Tensors) 
     inputs = block.batches + captures
     if trace.variable_bytes > _MOST_BYTES_COPIED or not can_be_replayed(graph):
         run(inputs, turns=0)  # TensorFlow still places the loop, and looks up its kernels.
-    elif not runs_on_copies(run, graph, inputs):
+    elif error_on_copies(run, graph, inputs):
         raise Inconclusive
     return steps
 

@@ -7,12 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._build.gates import Kept
 from keras_xla_guard._build.merged import Block, MergedSteps
 from keras_xla_guard._cache import plans as known_plans
 from keras_xla_guard._cache.folder import plans_folder
 from keras_xla_guard._cache.plans import Recall
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.target import Target
 from keras_xla_guard._faults import let_through
@@ -22,7 +25,7 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.templates import Declined
-from keras_xla_guard._runtime import families, merging_work, work
+from keras_xla_guard._runtime import families, merging_work, user_errors, work
 from keras_xla_guard._runtime.candidate import Candidate
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.routes import StepCall, unsupervised
@@ -37,7 +40,7 @@ from keras_xla_guard._trial.merged_steps import Inconclusive
 from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS
 from keras_xla_guard._trial.snapshot import Snapshot, contents_of, with_contents
 from keras_xla_guard._trial.verify import Depth, Occasion, Request
-from keras_xla_guard._trial.whole_step import can_be_replayed, runs_on_copies
+from keras_xla_guard._trial.whole_step import can_be_replayed, error_on_copies
 
 # The slow part of some work, for any thread. What it returns takes the result in, under the lock.
 Slow = Callable[[], Callable[[], Planned | Bucketed | WorkDone]]
@@ -109,6 +112,22 @@ class Plans:
         states = self._trace.stream_states(self._target.default_device)
         return states.feeding(Function(define(graph, "plain"), optimized=not self.updates_replicas))
 
+    def error_behind(self, cancelled: Exception, inputs: list[Any]) -> Exception:
+        """Across devices, an error inside a region's plain form may first cancel a copy, and then
+        TensorFlow reports only that. The plain step, run on copies, raises the error itself.
+        """
+        trace = self._trace
+        if isinstance(trace, PaddedTrace) or not can_be_replayed(trace.graph):
+            return cancelled
+        name, count = trace.plain_step(self.has_run_plain).name, len(trace.graph.results)
+        plain = tf_internals.function_caller(name, count, not trace.graph.is_as_written)
+        with tf_internals.unobserved():
+            error = error_on_copies(plain, trace.graph, self.arguments(inputs))
+        if not isinstance(error, tf.errors.InvalidArgumentError):
+            return cancelled
+        user_errors.note_error_of_plain_step(error, lambda: trace.graph)
+        return error
+
     def avoids_all_code(self, call: Call) -> bool:
         """Even the plain step compiles some ops of an inner `jit_compile=True`, for each shape.
 
@@ -119,7 +138,9 @@ class Plans:
         if trace.scan.largest_compiled and is_new:
             if not has_room_for_code(self._target.default_device):
                 plain = self._in_plain_kernels
-                if plain and runs_on_copies(plain, trace.graph, self.arguments(call.inputs, True)):
+                if plain and not error_on_copies(
+                    plain, trace.graph, self.arguments(call.inputs, True)
+                ):
                     self.without_code[signature] = self.feeding(plain)
                     self.faults[NO_ROOM_FOR_CODE] = None
             self._signatures.add(signature)

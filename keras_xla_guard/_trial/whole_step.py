@@ -53,13 +53,13 @@ def can_be_replayed(graph: Graph) -> bool:
     return all(effects.is_harmless(node) or op_types.writes_a_variable(node.op) for node in leaves)
 
 
-def runs_on_copies(call: FlatCall, graph: Graph, inputs: list[tf.Tensor]) -> bool:
-    """Whether `call`, a form of a `graph` that can be replayed, takes `inputs` without an error."""
+def error_on_copies(call: FlatCall, graph: Graph, inputs: list[tf.Tensor]) -> Exception | None:
+    """What `call`, a form of a `graph` that can be replayed, raises for `inputs`, if anything."""
     try:
         try_out(call, inputs, _written_variables(graph))
-    except (tf.errors.OpError, MemoryError):
-        return False
-    return True
+    except (tf.errors.OpError, MemoryError) as error:
+        return error
+    return None
 
 
 def _written_variables(graph: Graph) -> dict[int, tf.DType]:
