@@ -27,7 +27,7 @@ tf.config.set_logical_device_configuration(
 def pytest_configure(config):
     for marker in (
         "gpu(count=1): needs that many GPUs, which `make test-gpu` simulates",
-        "on_the_cpu: is about what the guard does on a CPU, and so runs there beside a GPU too",
+        "on_the_cpu: is about a CPU's own rules, kernels or checks, so it runs there beside a GPU",
         "cpu_only(reason): skipped on a GPU, for a stated limit of the simulator",
     ):
         config.addinivalue_line("markers", marker)

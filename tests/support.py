@@ -110,6 +110,8 @@ def train_both(build, train, *, rtol=2e-4, atol=1e-5, **options):
     for is_guarded in (False, True):
         keras.utils.set_random_seed(0)
         model = build()
+        if not (is_guarded or model.compiled):
+            model.jit_compile = False  # Beside a GPU, Keras would turn XLA on.
         if is_guarded:
             guard(model, **{"mode": "xla", "verbose": 0, **options})
         result = train(model)

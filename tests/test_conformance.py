@@ -23,6 +23,7 @@ def test_no_op_is_both_swept_and_unreachable():
 
 @pytest.mark.core
 @pytest.mark.parametrize("op", MENDED)
+@pytest.mark.cpu_only("On hard values the simulator's kernels do as a CPU's, and not as a card's.")
 def test_a_mended_op_agrees_on_hard_values(op):
     case = next(case for case in CASES if op in case.ops)
     results = [run_probe(probe) for probe in case.probes() if probe.dtype == case.dtypes[0]]

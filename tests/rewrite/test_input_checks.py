@@ -93,6 +93,7 @@ def test_a_check_still_raises(name, batches):
         lambda x, n: x + x[n],
     ],
 )
+@pytest.mark.on_the_cpu
 def test_a_check_on_shapes_raises_in_a_branch_first_taken_later(bad):
     def step(x, flag):
         return tf.cond(flag, lambda: bad(x, tf.shape(x)[0]), lambda: x)

@@ -17,7 +17,7 @@ def saved_shapes(nodes):
 @pytest.mark.parametrize("layer, gates", [(keras.layers.LSTM, 4), (keras.layers.GRU, 3)])
 def test_a_recurrent_layer_does_not_save_its_weights(layer, gates, compiled_nodes):
     def build():
-        model = keras.Sequential([keras.Input((4, 3)), layer(5)])
+        model = keras.Sequential([keras.Input((4, 3)), layer(5, use_cudnn=False)])
         model.compile("sgd", "mse", jit_compile=False)
         return model
 

@@ -26,6 +26,7 @@ def checks_in(nodes):
 
 
 @pytest.mark.core
+@pytest.mark.on_the_cpu
 def test_a_bound_takes_the_place_of_reading_the_pooled_values(compiled_nodes):
     assert_compiles_whole(network, ORDINARY, atol=1e-5)
     assert checks_in(compiled_nodes) == {bound_pooled_values.__name__}

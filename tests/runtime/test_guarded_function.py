@@ -88,6 +88,7 @@ def test_strict_mode_with_two_threads_on_two_traces():
     assert not raised and not any(thread.is_alive() for thread in threads)
 
 
+@pytest.mark.on_the_cpu
 def test_no_batch_and_no_superseded_region_is_kept(monkeypatch, without_buckets):
     regions, make = [], executable.Region
 

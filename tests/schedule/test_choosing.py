@@ -58,6 +58,7 @@ def loop(wrap, steps=70):
         ((2, 3, 4), "the plain graph"),
     ],
 )
+@pytest.mark.on_the_cpu
 def test_the_fastest_plan_wins_and_no_step_is_lost(times, winner, clock, caplog):
     clock[0].update(zip((PLAIN, ALL, NO_PRODUCTS), times, strict=True))
     step, results = loop(guard)
@@ -77,6 +78,7 @@ def test_a_plan_that_is_far_ahead_ends_the_search(clock):
 
 
 @pytest.mark.core
+@pytest.mark.on_the_cpu
 def test_a_large_step_is_cut_into_parts_that_train_alike(monkeypatch, determinism):
     monkeypatch.setattr(parts, "_PART_BYTES", 1000)
     monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
@@ -166,6 +168,7 @@ def test_the_same_architecture_is_timed_once(clock):
 
 
 @pytest.mark.core
+@pytest.mark.on_the_cpu
 def test_a_cached_plan_is_pinned_from_the_first_step(clock, tmp_path):
     clock[0].update({PLAIN: 4, ALL: 1, NO_PRODUCTS: 2})
     loop(guard(cache_dir=tmp_path))

@@ -85,6 +85,7 @@ def test_optionals_that_pass_between_functions_under_nested_tapes(sign):
     assert "guard-fault" not in ids(guarded)
 
 
+@pytest.mark.cpu_only("On the simulator a bad index raises, and on a card it does not.")
 def test_a_failed_check_keeps_any_loop_from_running_on(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -17,7 +17,9 @@ SAMPLERS = {"normal": lambda: tf.random.normal([3]), "gamma": lambda: tf.random.
 def noisy_model(sampler):
     keras.utils.set_random_seed(0)
     noise = keras.layers.Lambda(lambda x: tf.sin(x + SAMPLERS[sampler]()), output_shape=(3,))
-    return keras.Sequential([keras.Input((3,)), noise])
+    model = keras.Sequential([keras.Input((3,)), noise])
+    model.jit_compile = False
+    return model
 
 
 def draws(sampler, *changes):

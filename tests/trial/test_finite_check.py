@@ -190,6 +190,7 @@ def test_equal_products_cancel_exactly(dtype):
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "adagrad", "sgd"])
+@pytest.mark.on_the_cpu
 def test_an_optimizer_is_checked_at_its_gradients(name, compiled_nodes):
     model = keras.Sequential([keras.Input((80,)), keras.layers.Dense(90, use_bias=False)])
     model.compile(name, "mse", jit_compile=False)
@@ -237,6 +238,7 @@ def test_alone_it_keeps_a_fully_masked_softmax_equal_to_plain(without_rules):
     assert only_function(guarded).verified
 
 
+@pytest.mark.on_the_cpu
 def test_batches_that_plain_refuses_take_no_other_step_out_of_xla(held_back):
     guarded = guard(lambda ids: tf.gather(MILD, ids) * 2, mode="xla")
     for _ in range(8):

@@ -115,6 +115,7 @@ def overflow_of_a_product(x):
         (overflow_of_a_product, [1, 2, 300, -400]),
     ],
 )
+@pytest.mark.on_the_cpu
 def test_known_hazards_hold_on_a_later_batch(function, unusual):
     assert_compiles_whole(function, np.float32([1, 2, 3, 4]), np.float32(unusual))
 
