@@ -19,7 +19,7 @@ from keras_xla_guard import _host as host
 from keras_xla_guard._build.gates import Kept, Mark
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
-from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._diagnose.target import Target, device_type
 from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._options import Options
@@ -75,8 +75,9 @@ class Session:
             has_one_plan=trace.has_pinned_streams,
             may_pad=may_pad and not (trace.has_pinned_streams or self.plans.updates_replicas),
         )
-        has_a_gpu = bool(tf.config.list_logical_devices("GPU"))
-        self.stopwatch = Stopwatch(tf.test.experimental.sync_devices if has_a_gpu else None)
+        devices = target.default_device, *target.variable_devices.values()
+        uses_a_gpu = any(device_type(each) != "CPU" for each in devices)
+        self.stopwatch = Stopwatch(tf.test.experimental.sync_devices if uses_a_gpu else None)
         self.routes: dict[Signature, Route] = {}
         self.summary, self._lock = Summary(), threading.RLock()
         self._running: concurrent.futures.Future[Callable[[], events.Event]] | None = None
