@@ -21,3 +21,19 @@ def running_datasets() -> list[Any]:
         for each in iterators
         if isinstance(each.get("_iterator_resource"), tf.__internal__.EagerTensor)
     ]
+
+
+def inputs_of(stage: Any) -> list[Any]:
+    return stage._inputs()
+
+
+def graphs_of(stage: Any) -> list[Any]:
+    """Those of the functions that one stage of a pipeline calls."""
+    return [wrapper.function.graph for wrapper in stage._functions()]
+
+
+def op_types_in(graph: Any) -> set[str]:
+    """Those of the functions that it calls included."""
+    functions = (each.cached_definition for each in graph._functions.values())
+    inner = {node.op for function in functions for node in function.node_def}
+    return inner | {op.type for op in graph.get_operations()}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import iterators, tf_internals
 from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import BRANCHES, LOOPS
 
@@ -37,15 +36,14 @@ def can_be_read_ahead(dataset: Any) -> bool:
         is_tensorflows = kind.__module__.startswith("tensorflow.python.data.")
         if not (is_tensorflows and _is_a_known_stage(kind.__name__)):
             return False
-        for wrapper in stage._functions():
-            graph = wrapper.function.graph
+        for graph in iterators.graphs_of(stage):
             # A variant may be another dataset, whose stages cannot be seen from here.
             if any(each.dtype == tf.variant for each in graph.inputs):
                 return False
-            if not all(map(_is_a_known_op, set(_op_types(graph)))):
+            if not all(map(_is_a_known_op, iterators.op_types_in(graph))):
                 return False
-        stages += [each for each in stage._inputs() if id(each) not in seen]
-        seen.update(map(id, stage._inputs()))
+        stages += [each for each in iterators.inputs_of(stage) if id(each) not in seen]
+        seen.update(map(id, iterators.inputs_of(stage)))
     return True
 
 
@@ -62,9 +60,3 @@ def _is_a_known_op(op: str) -> bool:
         return _is_a_known_stage(op)
     draws_numbers = any(attr.name == "seed2" for attr in definition.attr)
     return not definition.is_stateful or draws_numbers or op in _KNOWN_STATEFUL_OPS
-
-
-def _op_types(graph: Any) -> Iterator[str]:
-    yield from (op.type for op in graph.get_operations())
-    for function in graph._functions.values():
-        yield from (node.op for node in function.cached_definition.node_def)

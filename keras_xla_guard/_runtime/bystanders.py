@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 
+from keras_xla_guard._compat import threads
 from keras_xla_guard._compat.iterators import running_datasets
 from keras_xla_guard._graph.datasets import can_be_read_ahead
 from keras_xla_guard._runtime import background
@@ -23,12 +23,8 @@ def may_touch_variables() -> bool:
 
 def _has_other_threads() -> bool:
     harmless = {each.ident for each in threading.enumerate() if _is_harmless(each)}
-    # This also lists the threads that `threading` has not started.
-    return bool(sys._current_frames().keys() - harmless - {threading.get_ident()})
+    return bool(threads.running_threads() - harmless - {threading.get_ident()})
 
 
 def _is_harmless(thread: threading.Thread) -> bool:
-    if background.is_idle_worker(thread):
-        return True
-    code = getattr(thread, "_target", None) or type(thread)
-    return getattr(code, "__module__", None) in _HARMLESS_MODULES
+    return background.is_idle_worker(thread) or threads.module_run_by(thread) in _HARMLESS_MODULES
