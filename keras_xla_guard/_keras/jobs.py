@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import sys
@@ -58,7 +59,7 @@ class Job:
         self.batches: Batches | None = None
         # Keras's own hooks, and the logs that a progress bar has not had yet.
         self._hooks: dict[str, Any] = {}
-        self._unshown: list[tuple[int, Any]] = []
+        self._unshown: collections.deque[tuple[int, Any]] = collections.deque()
         self._next_draw, self._epochs_sure = 0.0, 1
         self._restore: dict[str, Any] = {}
 
@@ -197,16 +198,17 @@ class Job:
             self._unshown.append((batch, None if self.mode == "predict" else logs))
             if (now := time.perf_counter()) >= self._next_draw:
                 self._next_draw = now + _SECONDS_BETWEEN_DRAWS
-                self.show_logs()
+                while self._unshown:
+                    self._end(*self._unshown.popleft())
 
     def show_logs(self) -> None:
         """Gives the progress bar those that it has not had yet."""
-        unshown, self._unshown = self._unshown, []
-        for each in unshown:
-            self._end(*each)
+        while self._unshown:
+            self._end(*self._unshown.popleft())
 
     def _after_batches(self, hook: str, *arguments: Any, **keywords: Any) -> None:
-        self.show_logs()
+        while self._unshown:
+            self._end(*self._unshown.popleft())
         self._hooks[hook](*arguments, **keywords)
         if hook != "on_epoch_end":
             try:

@@ -32,12 +32,18 @@ class Call:
     data: Any = None
     callbacks: Any = None
     job: Job | None = None
+    # Each object that the loop has made to count batches. A later one is the validation's.
+    data_made: list[Any] = dataclasses.field(default_factory=list)
 
 
 class _Calls(threading.local):
     def __init__(self) -> None:
         # Innermost last, since a callback or a generator may start another loop.
         self.stack: list[Call] = []
+
+    def __reduce__(self) -> str:
+        """A pickled method refers to the one instance by its name."""
+        return "_calls"
 
 
 _calls = _Calls()
@@ -51,31 +57,26 @@ def guarded_method(model: Any, name: str, guard_of: Callable[[Any], Any]) -> Any
 
     @functools.wraps(getattr(type(model), name))
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, name, guard_of(self), args, kwargs)
+        run, call, guard = getattr(type(self), name), Call(self, MODES[name]), None
+        try:
+            guard = guard_of(self)
+            if guard and guard.applies_to(self) and not why_not_driven(self, call.mode):
+                run = _with_the_guards_parts(run, call, args, kwargs)
+        except Exception as error:
+            contain(error, guard.general.note if guard else bool)
+        _calls.stack.append(call)
+        try:
+            return run(self, *args, **kwargs)
+        finally:
+            _calls.stack.pop()
+            try:
+                if call.job is not None:
+                    call.job.end()
+            except Exception as error:
+                contain(error, call.job.note if call.job else bool)
 
     method.is_guards = True  # type: ignore[attr-defined]
     return types.MethodType(method, model)
-
-
-def _run(model: Any, name: str, guard: Any, args: Any, kwargs: Any) -> Any:
-    run, call = getattr(type(model), name), Call(model, MODES[name])
-    if guard is None:
-        return run(model, *args, **kwargs)
-    try:
-        if guard.applies_to(model):
-            run = _with_the_guards_parts(run, call, args, kwargs)
-    except Exception as error:
-        contain(error, guard.general.note)
-    _calls.stack.append(call)
-    try:
-        return run(model, *args, **kwargs)
-    finally:
-        _calls.stack.pop()
-        try:
-            if call.job is not None:
-                call.job.end()
-        except Exception as error:
-            contain(error, guard.general.note)
 
 
 def _with_the_guards_parts(method: Any, call: Call, args: Any, kwargs: Any) -> Any:
@@ -95,7 +96,7 @@ def _with_the_guards_parts(method: Any, call: Call, args: Any, kwargs: Any) -> A
 
 def _parts_for_driving(body: Any, call: Call, args: Any, kwargs: Any) -> dict[str, Any]:
     generation, names = generation_of(call.model), body.__globals__
-    own = generation.replacements(names, functools.partial(_note_first_data, call))
+    own = generation.replacements(names, call.data_made.append)
     lists, place = names["callbacks_module"], body.__code__.co_varnames.index("callbacks") - 1
     given = args[place] if place < len(args) else kwargs.get("callbacks")
     if isinstance(given, lists.CallbackList):
@@ -112,11 +113,6 @@ def _expected_results(call: Call) -> int:
     generation = generation_of(call.model)
     batches = None if call.data is None else generation.batch_count(call.data)
     return -(-(batches or 0) // generation.adapter.steps_per_execution(call.model))
-
-
-def _note_first_data(call: Call, data: Any) -> None:
-    """A later one is the validation's."""
-    call.data = data if call.data is None else call.data
 
 
 @functools.cache
@@ -154,6 +150,8 @@ def call_that_asks(model: Any, mode: str, depth: int) -> Call | None:
     """The loop that is asking for its step function, from `depth` frames above the caller."""
     call = _calls.stack[-1] if _calls.stack else None
     if call is not None and (call.model, call.mode, call.job) == (model, mode, None):
+        if call.data is None and call.data_made:
+            call.data = call.data_made[0]
         if call.data is not None and call.callbacks is not None:
             return call
         return _bridge(call, sys._getframe(depth + 1))

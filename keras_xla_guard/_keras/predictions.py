@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from keras_xla_guard import _host as host
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._faults import let_through
 
 # Results are moved once there are this many bytes of them. A copy from a GPU waits for all the
 # work that is queued there, so several batches share one, however large they are.
@@ -22,6 +23,19 @@ _BYTES_PER_MOVE = 8 << 20
 _BATCHES_PER_WAIT = 4
 # An array is made this much longer than it is expected to get, so that it seldom has to grow.
 _SPARE = 1.125
+
+
+def _tried_twice(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For work that loses nothing if it is cut short, so that a passing fault costs no result."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            let_through(error)
+            return function(*arguments)
+
+    return run
 
 
 class Output:
@@ -36,18 +50,20 @@ class Output:
         self._waiting_bytes = 0
         # Regular batches go into the array. The others stay apart, for Keras to join.
         self._array: np.ndarray | None = None
-        self._ends = [0]
+        self._ends, self._batches = [0], 0
         self._apart: list[Any] = []
         self.append(first)
 
+    @_tried_twice
     def append(self, batch: Any) -> None:
         # Moving comes first, so that a lone batch is never moved, and costs what it does in Keras.
         if self._is_time_to_move():
             self._move(self._expected_batches())
         if self._is_regular and _row_of(batch) != self._row:
             self._take_array_apart()
-        self._waiting.append(batch)
         self._waiting_bytes += sum(map(_byte_size, _tensors_in(batch)))
+        self._batches += 1
+        self._waiting.append(batch)
 
     def joined(self, join_as_keras_does: Callable[[list[Any]], Any]) -> Any:
         if self._apart:
@@ -67,27 +83,28 @@ class Output:
         return len(self._waiting) >= _BATCHES_PER_WAIT or not _is_on_a_device(self._waiting[0])
 
     def _move(self, expected_batches: int) -> None:
+        """A batch leaves `_waiting` only once it is stored elsewhere."""
         waiting, size, self._waiting_bytes = self._waiting, self._waiting_bytes, 0
         if not self._is_regular:
             while waiting:
-                self._apart.append(_copied_to_the_host(waiting.popleft()))
+                self._apart.append(_copied_to_the_host(waiting[0]))
+                waiting.popleft()
             return
-        start = self._ends[-1]
-        for batch in waiting:
-            self._ends.append(self._ends[-1] + tf_internals.shape_tuple(batch)[0])
-        array = self._with_room(expected_batches)
-        if size < 2 * _BYTES_PER_MOVE and _is_on_a_device(waiting[0]):
+        new_rows = sum(tf_internals.shape_tuple(batch)[0] for batch in waiting)
+        array = self._with_room(self._ends[-1] + new_rows, expected_batches)
+        if waiting and size < 2 * _BYTES_PER_MOVE and _is_on_a_device(waiting[0]):
             # One copy from the device takes less time than many small ones.
             waiting = self._waiting = collections.deque([tf.concat(list(waiting), 0)])
         while waiting:
-            rows = tf_internals.as_array(waiting.popleft())
+            rows, start = tf_internals.as_array(waiting[0]), self._ends[-1]
             array[start : start + len(rows)] = rows
-            start += len(rows)
+            self._ends.append(start + len(rows))
+            waiting.popleft()
 
-    def _with_room(self, expected_batches: int) -> np.ndarray:
-        """The array, long enough for all of `_ends`."""
+    def _with_room(self, rows: int, expected_batches: int) -> np.ndarray:
+        """The array, long enough for that many rows."""
         assert self._row is not None
-        (dtype, shape), rows, batches = self._row, self._ends[-1], len(self._ends) - 1
+        (dtype, shape), batches = self._row, self._batches
         if self._array is None:
             # Rows that are never written take no memory.
             expected = math.ceil(_SPARE * rows * expected_batches / batches)
@@ -116,12 +133,14 @@ def replacements(names: Mapping[str, Any], expected_batches: Callable[[], int]) 
     nest = names["tree"] if is_keras_3 else names["tf"].nest
 
     def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
+        @_tried_twice
         def on_leaf(leaf: Any) -> Any:
             result = function(leaf)
             return Output(leaf, expected_batches) if type(result) is list else result
 
         return nest.map_structure(on_leaf, structure)
 
+    @_tried_twice
     def join(output: Output) -> Any:
         return output.joined(names["potentially_ragged_concat"])
 
