@@ -10,7 +10,7 @@ EXTRAS ?= test,lint,benchmark
 SCRATCH ?= .venv-releases
 
 PINS_oldest = tensorflow==2.16.2 keras==3.4.1 tf_keras==2.16.0
-PINS_older = tensorflow==2.18.1 keras==3.8.0
+PINS_older = tensorflow==2.18.0 keras==3.8.0
 PINS_middle = tensorflow==2.19.1 keras==3.10.0
 PINS_colab = tensorflow==2.21.0 keras==3.13.2 "numpy==2.1.*" tf_keras==2.21.0
 PINS_newest = tensorflow==2.22.0 keras==3.16.0 tf_keras==2.22.0

@@ -20,7 +20,7 @@ LIST = ROOT / "keras_xla_guard" / "_compat" / "tested_releases.txt"
 COMPANIONS = [
     {"tensorflow": "2.16.2", "keras": "3.4.1", "tf_keras": "2.16.0"},
     {"tensorflow": "2.17.1", "keras": "3.5.0", "tf_keras": "2.17.0"},
-    {"tensorflow": "2.18.1", "keras": "3.8.0", "tf_keras": "2.18.0"},
+    {"tensorflow": "2.18.0", "keras": "3.8.0", "tf_keras": "2.18.0"},
     {"tensorflow": "2.19.1", "keras": "3.10.0", "tf_keras": "2.19.0"},
     {"tensorflow": "2.20.0", "keras": "3.11.3", "tf_keras": "2.20.1"},
     {"tensorflow": "2.21.0", "keras": "3.13.2", "tf_keras": "2.21.0"},
