@@ -60,7 +60,7 @@ def guarded_method(model: Any, name: str, guard_of: Callable[[Any], Any]) -> Any
         run, call, guard = getattr(type(self), name), Call(self, MODES[name]), None
         try:
             guard = guard_of(self)
-            if guard and guard.applies_to(self) and not why_not_driven(self, call.mode):
+            if guard and guard.applies_to(self):
                 run = _with_the_guards_parts(run, call, args, kwargs)
         except Exception as error:
             contain(error, guard.general.note if guard else bool)
