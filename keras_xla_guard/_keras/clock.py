@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import Any
 
 from keras_xla_guard._report.time_spent import TimeSpent
 from keras_xla_guard._schedule import costs
@@ -22,19 +20,20 @@ class Clock:
         self.tracing = self.input = self.steps = self.callbacks = 0.0
         # The wait for batches since the last call of a step function, and the number of those.
         self.waited, self.calls = 0.0, 0
+        self._step_start, self._is_tracing = self._own_time(), False
 
-    def in_callbacks(self, hook: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
-        start = time.perf_counter()
-        hook(*arguments, **keywords)
-        self.callbacks += time.perf_counter() - start
+    def start_step(self, is_tracing: bool) -> None:
+        self._step_start, self._is_tracing = self._own_time(), is_tracing
 
-    def in_a_step(self, call: Callable[[], Any], is_tracing: bool = False) -> Any:
-        start, others = time.perf_counter(), LEDGER.waited + self.input
-        result = call()
-        seconds = time.perf_counter() - start - (LEDGER.waited + self.input - others)
-        self.tracing += seconds * is_tracing
-        self.steps += seconds * (not is_tracing)
-        return result
+    def stop_step(self) -> None:
+        if self._is_tracing:
+            self.tracing += self._own_time() - self._step_start
+        else:
+            self.steps += self._own_time() - self._step_start
+
+    def _own_time(self) -> float:
+        """A clock that stands still while a step waits for its batch, or for the guard's work."""
+        return time.perf_counter() - self.input - LEDGER.waited
 
     def credit(self, steps: int, pipelines: int) -> None:
         """For that many steps, and `tf.data` iterators over arrays, which Keras has not run."""

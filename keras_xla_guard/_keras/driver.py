@@ -117,11 +117,16 @@ class StepDriver:
                 batch = next(batches)
                 return self._generation.call_on_batch(self.keras_function, self._mode, batch)
             batches.position += 1
-            return step()
+            result = step()
         except Exception:
             if (job := batches.source.job()) is not None:
                 job.show_logs()
             raise
+        try:
+            _clock_of(batches).stop_step()
+        except Exception as fault:
+            contain(fault, self._guard.note)
+        return result
 
     def _on_another_iterator(self, iterator: Any) -> Any:
         """As Keras 2's `train_on_batch` passes one. In plain, it shares a trace with `fit`."""
@@ -141,9 +146,7 @@ class StepDriver:
         if (raised := batches.error) is not None:
             batches.error = None
             return None, raised
-        source = batches.source
-        job = source.job()
-        clock = job.clock if job else Clock()
+        source, job, clock = batches.source, batches.source.job(), _clock_of(batches)
         clock.calls, clock.waited = clock.calls + 1, 0.0
         try:
             tensors = batches.peek()
@@ -154,19 +157,21 @@ class StepDriver:
                 contain(fault, self._guard.note)
             return None, error
         shortcut = self._shortcut_for(source, tensors)
+        clock.start_step(is_tracing=shortcut is None)
         if shortcut is None:
             function, _ = self._function_for(source.element_spec, source.kind)
-            call = functools.partial(function, self._nested(source, tensors))
-            return functools.partial(clock.in_a_step, call, True), None
+            return functools.partial(function, self._nested(source, tensors)), None
         # Without the place of the loss among the results, a block could not stop at a NaN.
         if job and not job.why_single and (shortcut.names or not job.policy.stops_at_nan):
             try:
-                clock.in_a_step(functools.partial(self._run_ahead, job, batches, shortcut, tensors))
+                self._run_ahead(job, batches, shortcut, tensors)
             except tf.errors.OpError as error:
                 # The steps that the block has made come first.
                 batches.error = error if batches.results else None
                 return None, error
-        return functools.partial(clock.in_a_step, shortcut.bind(tensors)), None
+        if batches.results:
+            clock.stop_step()
+        return shortcut.bind(tensors), None
 
     def _function_for(self, element_spec: Any, kind: Hashable) -> tuple[Any, Shortcuts]:
         """Picks or adds a trace as Keras's function would, since each has its random streams."""
@@ -224,3 +229,8 @@ class StepDriver:
         self._guard.run_ahead(
             shortcut.name, shortcut.arguments(first) + shortcut.captured, upcoming
         )
+
+
+def _clock_of(batches: Batches) -> Clock:
+    job = batches.source.job()
+    return job.clock if job else Clock()

@@ -78,12 +78,7 @@ class Generation:
     def replacements(self, names: Mapping[str, Any], found: Found) -> dict[str, Any]:
         """What Keras's method, whose globals are `names`, is to use in place of its own classes."""
         lazy = _without_a_pipeline(names["TFEpochIterator"])
-
-        def make(*args: Any, **kwargs: Any) -> Any:
-            found(data := lazy(self, *args, **kwargs))
-            return data
-
-        return {"TFEpochIterator": make}
+        return {"TFEpochIterator": functools.partial(lazy, self, found)}
 
     def source_of(self, data: Any) -> Source | None:
         """For the pipeline that Keras has built. None if the guard has no source for it."""
@@ -220,18 +215,19 @@ def _without_a_pipeline(epoch_iterator: type) -> type:
         """Keras's iterator over epochs, which builds no `tf.data` pipeline for arrays."""
 
         def __init__(
-            self, generation: Generation, distribute_strategy: Any, **options: Any
+            self, generation: Generation, found: Found, distribute_strategy: Any, **options: Any
         ) -> None:
             super(epoch_iterator, self).__init__(**options)  # type: ignore[arg-type]
             self._distribute_strategy, self._steps_seen, source = distribute_strategy, 0, None
+            make_pipeline = self.data_adapter.get_tf_dataset
             try:
+                if _holds_arrays(self.data_adapter):
+                    make_pipeline = functools.partial(_on_the_host, make_pipeline)
                 source = generation.array_source(self.data_adapter, _cast_arrays)
             except Exception as error:
                 let_through(error)  # Keras's own pipeline takes the input, or words the error.
-            make_pipeline = self.data_adapter.get_tf_dataset
-            if _holds_arrays(self.data_adapter):
-                make_pipeline = functools.partial(_on_the_host, make_pipeline)
             self._distributed_dataset = source or make_pipeline()
+            found(self)
 
     return ArraysOrPipeline
 

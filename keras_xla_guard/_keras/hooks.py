@@ -90,9 +90,8 @@ def _are_empty(callback: Any, names: list[str]) -> bool:
     if type(callback).__getattribute__ is not object.__getattribute__:
         return False
     hooks = (inspect.getattr_static(callback, name, None) for name in names)
-    return all(_is_keras_hook(hook, "Callback") for hook in hooks)
+    return all(map(_is_of_the_base_class, hooks))
 
 
-def _is_keras_hook(function: Any, class_name: str) -> bool:
-    is_keras = transparency.is_keras_function(function)
-    return is_keras and function.__qualname__.partition(".")[0] == class_name
+def _is_of_the_base_class(hook: Any) -> bool:
+    return transparency.is_keras_function(hook) and hook.__qualname__.startswith("Callback.")

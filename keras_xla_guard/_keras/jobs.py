@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import itertools
 import sys
@@ -10,8 +11,6 @@ import time
 import weakref
 from collections.abc import Callable
 from typing import Any
-
-import tensorflow as tf
 
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras import hooks
@@ -29,9 +28,20 @@ _METHODS = {mode: method for method, mode in MODES.items()}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 # A progress bar redraws no more often.
 _SECONDS_BETWEEN_DRAWS = 0.05
+# Keras 2 warns of a hook that is slower than a step, as one is that gets the logs of several.
+_TIMES_HOOKS = "_check_timing"
 _serials = itertools.count(1)
 # By the list of callbacks, which a validation shares with its `fit`.
 _fits: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+
+
+class _Turn(enum.Enum):
+    """When Keras's own hook gets a call."""
+
+    NEVER = enum.auto()
+    # With the next call whose turn is now. Reading a step's logs waits for a GPU.
+    LATER = enum.auto()
+    NOW = enum.auto()
 
 
 class Job:
@@ -57,34 +67,27 @@ class Job:
         self.why_not_driven = ""
         self.at_end: Callable[[TimeSpent | None], object] = bool
         self.batches: Batches | None = None
-        # Keras's own hooks, and the logs that a progress bar has not had yet.
-        self._hooks: dict[str, Any] = {}
-        self._unshown: collections.deque[tuple[int, Any]] = collections.deque()
+        self._pending: collections.deque[Callable[[], object]] = collections.deque()
         self._next_draw, self._epochs_sure = 0.0, 1
         self._restore: dict[str, Any] = {}
 
     def start(self) -> None:
         """Takes over some hooks of the loop's `CallbackList`, until the loop ends."""
         mode, callbacks = self.mode, self._callbacks
-        ours: dict[str, Any] = {
+        turns: dict[str, Callable[..., _Turn]] = {
             f"on_{mode}_batch_begin": self._batch_begin,
             f"on_{mode}_batch_end": self._batch_end,
-            f"on_{mode}_end": functools.partial(self._after_batches, f"on_{mode}_end"),
         }
+        # A list that the user has passed again may still have the hooks of a job that has failed.
+        if left := getattr(vars(callbacks).get(f"on_{mode}_batch_begin"), "job", None):
+            left.end()
+        self._is_patched = not vars(callbacks).keys().isdisjoint(turns)
+        turns[f"on_{mode}_end"] = _at_once
         if mode == "train":
             _fits[id(callbacks)] = self
-            ours["on_epoch_begin"] = self._epoch_begin
-            ours["on_epoch_end"] = functools.partial(self._after_batches, "on_epoch_end")
-        # A list that the user has passed again may still have the hooks of a job that has failed.
-        if isinstance(left := getattr(vars(callbacks).get(next(iter(ours))), "__self__", 0), Job):
-            left.end()
-        timed = self.clock.in_callbacks
-        self._hooks = {name: functools.partial(timed, getattr(callbacks, name)) for name in ours}
-        self._begin, self._end = (self._hooks[name] for name in itertools.islice(ours, 2))
-        self._is_patched = not vars(callbacks).keys().isdisjoint(itertools.islice(ours, 2))
-        # Keras 3 hands each batch to another thread, and Keras 2 times the hooks against the step.
-        self._flags = f"_async_{mode}", "_check_timing"
-        self._restore = {name: vars(callbacks).get(name) for name in (*ours, *self._flags)}
+            turns.update(on_epoch_begin=self._epoch_begin, on_epoch_end=_at_once)
+        ours = {name: self._stand_in(name, turn_of) for name, turn_of in turns.items()}
+        self._restore = {name: vars(callbacks).get(name) for name in (*ours, _TIMES_HOOKS)}
         vars(callbacks).update(ours)
 
     def read(self, batches: Batches | None) -> None:
@@ -155,23 +158,56 @@ class Job:
         bar._prev_total_width = 0  # type: ignore[union-attr]
         return True
 
-    # The hooks. Keras calls them directly, so each contains the guard's faults itself.
+    def _stand_in(self, name: str, turn_of: Callable[..., _Turn]) -> Callable[..., None]:
+        """Keras calls it in place of that hook, which runs whatever happens to the guard's part."""
+        own, pending, clock = getattr(self._callbacks, name), self._pending, self.clock
+        is_the_last = name == f"on_{self.mode}_end"
 
-    def _epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        def hook(*arguments: Any, **keywords: Any) -> None:
+            try:
+                turn = turn_of(*arguments, **keywords)
+            except Exception as error:
+                turn, self.policy = _Turn.NOW, Policy(Need.SINGLE_STEPS, "")
+                contain(error, self.note)
+            if turn is _Turn.NEVER:
+                return
+            if self.mode == "predict" and turn is _Turn.LATER:
+                # The bar only counts these batches, and their results may be large.
+                arguments, keywords = arguments[:1], {}
+            pending.append(functools.partial(own, *arguments, **keywords))
+            if turn is _Turn.LATER:
+                return
+            start = time.perf_counter()
+            while pending:
+                pending.popleft()()
+            clock.callbacks += time.perf_counter() - start
+            if is_the_last:
+                try:
+                    self.end(is_complete=True)
+                except Exception as error:
+                    contain(error, self.note)
+
+        hook.job = self  # type: ignore[attr-defined]
+        return hook
+
+    def _epoch_begin(self, epoch: int, logs: Any = None) -> _Turn:
         self.epoch, self._next_draw = epoch, 0.0
-        self._hooks["on_epoch_begin"](epoch, logs)
+        return _Turn.NOW
 
-    def _batch_begin(self, batch: int, logs: Any = None) -> None:
+    def _batch_begin(self, batch: int, logs: Any = None) -> _Turn:
         self.step = batch
         if not self._next_draw:
             self._next_draw = sys.float_info.min
-            try:
-                self._look_at_callbacks()
-            except Exception as error:
-                self.policy = Policy(Need.SINGLE_STEPS, "")
-                contain(error, self.note)
-        if self.policy.need >= Need.READS_LOGS:
-            self._begin(batch, logs)
+            self._look_at_callbacks()
+        return _Turn.NOW if self.policy.need >= Need.READS_LOGS else _Turn.NEVER
+
+    def _batch_end(self, batch: int, logs: Any = None) -> _Turn:
+        if self.policy.need is not Need.SHOWS_LOGS:
+            return _Turn.NEVER if self.policy.need is Need.NOTHING else _Turn.NOW
+        if (now := time.perf_counter()) < self._next_draw:
+            return _Turn.LATER
+        self._next_draw = now + _SECONDS_BETWEEN_DRAWS
+        return _Turn.NOW
 
     def _look_at_callbacks(self) -> None:
         """At the start of each epoch, since any hook may have added hooks or other callbacks."""
@@ -183,35 +219,14 @@ class Job:
             # Only the driver sees a step's error, and so can show the pending logs ahead of it.
             self.policy = self.policy._replace(need=Need.SINGLE_STEPS)
         self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
-        for flag in filter(self._restore.get, self._flags):
-            # Neither suits hooks that get the logs of several steps at once.
-            is_kept = self.policy.need is Need.SINGLE_STEPS
-            if flag == self._flags[0] and tf.config.list_logical_devices("GPU"):
-                is_kept = True  # There it lets the host go on while a step's logs are read.
-            setattr(callbacks, flag, is_kept)
-
-    def _batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.policy.need >= Need.READS_LOGS:
-            self._end(batch, logs)
-        elif self.policy.need is Need.SHOWS_LOGS:
-            # Reading the logs waits for a GPU, so that is done for several steps at once.
-            self._unshown.append((batch, None if self.mode == "predict" else logs))
-            if (now := time.perf_counter()) >= self._next_draw:
-                self._next_draw = now + _SECONDS_BETWEEN_DRAWS
-                while self._unshown:
-                    self._end(*self._unshown.popleft())
+        if self._restore.get(_TIMES_HOOKS):
+            setattr(callbacks, _TIMES_HOOKS, self.policy.need is Need.SINGLE_STEPS)
 
     def show_logs(self) -> None:
         """Gives the progress bar those that it has not had yet."""
-        while self._unshown:
-            self._end(*self._unshown.popleft())
+        while self._pending:
+            self._pending.popleft()()
 
-    def _after_batches(self, hook: str, *arguments: Any, **keywords: Any) -> None:
-        while self._unshown:
-            self._end(*self._unshown.popleft())
-        self._hooks[hook](*arguments, **keywords)
-        if hook != "on_epoch_end":
-            try:
-                self.end(is_complete=True)
-            except Exception as error:
-                contain(error, self.note)
+
+def _at_once(*arguments: Any, **keywords: Any) -> _Turn:
+    return _Turn.NOW

@@ -6,6 +6,7 @@ Keras keeps every batch's result on the device, joins them there, and copies the
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ import tensorflow as tf
 from keras_xla_guard import _host as host
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._faults import let_through
+from keras_xla_guard._graph.evaluate import byte_size
 
 # Results are moved once there are this many bytes of them. A copy from a GPU waits for all the
 # work that is queued there, so several batches share one, however large they are.
@@ -61,7 +63,7 @@ class Output:
             self._move(self._expected_batches())
         if self._is_regular and _row_of(batch) != self._row:
             self._take_array_apart()
-        self._waiting_bytes += sum(map(_byte_size, _tensors_in(batch)))
+        self._waiting_bytes += sum(map(byte_size, _tensors_in(batch)))
         self._batches += 1
         self._waiting.append(batch)
 
@@ -132,13 +134,13 @@ def replacements(names: Mapping[str, Any], expected_batches: Callable[[], int]) 
     is_keras_3 = "convert_to_np_if_not_ragged" in names
     nest = names["tree"] if is_keras_3 else names["tf"].nest
 
-    def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
-        @_tried_twice
-        def on_leaf(leaf: Any) -> Any:
-            result = function(leaf)
-            return Output(leaf, expected_batches) if type(result) is list else result
+    @_tried_twice
+    def on_leaf(function: Callable[[Any], Any], leaf: Any) -> Any:
+        result = function(leaf)
+        return Output(leaf, expected_batches) if type(result) is list else result
 
-        return nest.map_structure(on_leaf, structure)
+    def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
+        return nest.map_structure(functools.partial(on_leaf, function), structure)
 
     @_tried_twice
     def join(output: Output) -> Any:
@@ -182,10 +184,6 @@ def _tensors_in(batch: Any) -> list[tf.Tensor]:
     if isinstance(batch, tf.RaggedTensor | tf.SparseTensor):
         return tf.nest.flatten(batch, expand_composites=True)
     return [batch] if isinstance(batch, tf.Tensor) else []
-
-
-def _byte_size(tensor: tf.Tensor) -> int:
-    return math.prod(tf_internals.shape_tuple(tensor)) * tensor.dtype.size
 
 
 def _is_on_a_device(batch: Any) -> bool:

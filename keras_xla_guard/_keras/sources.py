@@ -42,7 +42,20 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        raise NotImplementedError
+        # Nothing reads the batch of a step that has run ahead.
+        if not self.results:
+            try:
+                self.latest = self.source.nest(self.peek())
+            except StopIteration:
+                raise
+            except tf.errors.OpError:
+                self.source.job().show_logs()
+                raise
+            except Exception as error:
+                contain(error, self.source.job().note)
+                self.latest = self.source.nest(self.peek())
+        self.position += 1
+        return self.latest
 
     def peek(self) -> Tensors:
         """The batch at `position`. Raises `StopIteration`, or the error that it has met there."""
@@ -153,18 +166,6 @@ class _ArrayBatches(Batches):
         self._orders, self._pass = source.orders(), -1
         self._order: np.ndarray | None = None
 
-    def __next__(self) -> Any:
-        if not self.results:
-            try:
-                self.latest = self.source.nest(self.peek())
-            except StopIteration:
-                raise
-            except Exception as error:
-                contain(error, self.source.job().note)
-                self.latest = self.source.nest(self.peek())
-        self.position += 1
-        return self.latest
-
     def _start(self) -> int:
         """The place of the next batch's first row in the order of its pass."""
         current, batch = divmod(self.position, self._per_pass)
@@ -231,18 +232,6 @@ class _DatasetBatches(Batches):
         start = time.perf_counter()
         self._fetch = pipelines.batch_reader(dataset)
         self._clock.input += time.perf_counter() - start
-
-    def __next__(self) -> Any:
-        try:
-            self.latest = self.source.nest(self.peek())
-        except (StopIteration, tf.errors.OpError):
-            self.source.job().show_logs()
-            raise
-        except Exception as error:
-            contain(error, self.source.job().note)
-            self.latest = self.source.nest(self.peek())
-        self.position += 1
-        return self.latest
 
     def _look(self, distance: int) -> Tensors | Exception:
         while self._first < self.position and self._ahead:

@@ -1,12 +1,13 @@
 """A fault at any call of the guard's own code leaves the unguarded results.
 
-FAULTS=1 injects one at every function, and the default at every 19th.
+FAULTS=1 injects one at every function, and the default at one in 19, which their names pick.
 """
 
 import itertools
 import os
 import signal
 import sys
+import zlib
 
 import keras
 import numpy as np
@@ -19,8 +20,8 @@ from keras_xla_guard import guard
 from keras_xla_guard._runtime import work
 
 PACKAGE = os.path.dirname(keras_xla_guard.__file__)
-# The function that catches faults around a step, which a repeated call reaches directly.
-BARRIERS = {"call_flat"}
+# The functions that catch faults around a step and around a direct call.
+BARRIERS = {"call_flat", "choose"}
 STRIDE = int(os.environ.get("FAULTS", 19))
 
 
@@ -40,7 +41,8 @@ def calls_of(script, fault_at=None):
 
     def watch(frame, event, argument):
         if event == "call" and is_called_by_the_guard(frame):
-            site = frame.f_code.co_filename, frame.f_code.co_firstlineno
+            code = frame.f_code
+            site = os.path.relpath(code.co_filename, PACKAGE), code.co_name, code.co_firstlineno
             sites[site] = None
             if site == fault_at:
                 raise Injected
@@ -95,7 +97,8 @@ def test_a_fault_at_any_call_leaves_the_unguarded_results(script):
 
     actual, sites = calls_of(guarded)
     assert_close(actual, expected)
-    for site in sites[::STRIDE]:
+    # The order of the calls depends on the clock, so it must not decide which are tried.
+    for site in (each for each in sites if zlib.crc32(repr(each[:2]).encode()) % STRIDE == 0):
         try:
             assert_close(calls_of(guarded, site)[0], expected)
         except (Injected, AssertionError) as error:
