@@ -20,6 +20,7 @@ from keras_xla_guard._graph.attrs import encode
 from keras_xla_guard._graph.builder import Builder
 from keras_xla_guard._graph.definition import Form, call_node, define
 from keras_xla_guard._graph.function import Function
+from keras_xla_guard._graph.handles import new_variable, read
 from keras_xla_guard._graph.ir import Graph, Node, Value, argument
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import RegionPlan
@@ -172,9 +173,8 @@ def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSte
     are_stacked = [place < count for place in range(len(graph.args))]
     looping = _looping(_calling(name, graph), graph.results, are_stacked, size, in_variables=True)
     call = _with_limits(Function(define(looping, "steps"), optimized=False), graph, size)
-    specs = [tf.TensorSpec([size, *each.shape], _stored_type(each.dtype)) for each in graph.results]
+    specs = [tf.TensorSpec([size, *each.shape], each.dtype) for each in graph.results]
     specs.append(tf.TensorSpec([], _COUNT_DTYPE))
-    dtypes = [*(each.dtype for each in graph.results), _COUNT_DTYPE]
     variables, lock = list[tf.Tensor](), threading.Lock()
 
     def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
@@ -182,32 +182,18 @@ def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSte
             if not variables:
                 # TensorFlow wants all the variables of a loop on one device.
                 device = next(each.device for each in captures if each.dtype == tf.resource)
-                variables.extend([_new_variable(spec, device) for spec in specs])
+                with tf_internals.unobserved():
+                    variables.extend(
+                        new_variable(tf.zeros(s.shape, s.dtype), device) for s in specs
+                    )
             try:
                 results.extend(_by_step(call(block, captures + variables)))
             except tf.errors.OpError:
-                results.extend(_by_step(list(map(_read, variables, dtypes))))
+                results.extend(_by_step(list(map(read, variables, [each.dtype for each in specs]))))
                 variables.clear()
                 raise
 
     return MergedSteps(run, size)
-
-
-def _stored_type(dtype: tf.DType) -> tf.DType:
-    """A GPU's variables take no other integers."""
-    return tf.int64 if dtype.is_integer else dtype
-
-
-def _new_variable(spec: tf.TensorSpec, device: str) -> tf.Tensor:
-    with tf.device(device), tf_internals.unobserved():
-        name = tf_internals.anonymous_name()
-        handle = tf.raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=name)
-        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros(spec.shape, spec.dtype))
-    return handle
-
-
-def _read(variable: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(tf.raw_ops.ReadVariableOp(resource=variable, dtype=_stored_type(dtype)), dtype)
 
 
 def _with_limits(
@@ -314,7 +300,8 @@ def _looping(
     has_passed = inside.value("Equal", flag, inside.constant(0, FLAG_DTYPE))
     collected = []
     if in_variables:
-        _store(inside, invariants[variables], outputs, done)
+        for variable, new in zip(invariants[variables][:-1], outputs, strict=True):
+            inside.node("ResourceScatterUpdate", variable, done, new)
     else:
         place = inside.value("Reshape", done, inside.constant([1, 1]))
         collected = [
@@ -344,22 +331,7 @@ def _looping(
         *stores, counter = inputs[variables]
         builder.node("AssignVariableOp", counter, start[0], after=[loop])
         graph.results[:0] = [
-            _load(builder, store, like.dtype, loop)
+            builder.value("ReadVariableOp", store, dtype=like.dtype, after=[loop])
             for store, like in zip(stores, results, strict=True)
         ]
     return graph
-
-
-def _store(builder: Builder, variables: list[Value], results: list[Value], place: Value) -> None:
-    for variable, result in zip(variables[:-1], results, strict=True):
-        value = _cast(builder, result, _stored_type(result.dtype))
-        builder.node("ResourceScatterUpdate", variable, place, value)
-
-
-def _load(builder: Builder, variable: Value, dtype: tf.DType, loop: Node) -> Value:
-    stored = builder.value("ReadVariableOp", variable, dtype=_stored_type(dtype), after=[loop])
-    return _cast(builder, stored, dtype)
-
-
-def _cast(builder: Builder, value: Value, dtype: tf.DType) -> Value:
-    return value if value.dtype == dtype else builder.value("Cast", value, DstT=dtype)

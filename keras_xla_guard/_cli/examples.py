@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._cli.refusal import Refusal, reason
 from keras_xla_guard._cli.shapes import Given
+from keras_xla_guard._explain.batches import made_up
 
 _BATCH_SIZE = 8
 
@@ -76,13 +76,7 @@ def _full_shape(wanted: Input, batch_size: int) -> list[int]:
 
 def _tensor(wanted: Input, shape: list[int]) -> Any:
     try:
-        draws = np.random.default_rng(0).random(shape)
-        if wanted.dtype == tf.string:
-            # A number is also a word, so it suits both parsers and tokenizers.
-            dense = tf.fill(tf.constant(shape, tf.int64), "1")
-        else:
-            # 0 and 1 are valid ids for nearly any embedding.
-            dense = tf.cast(draws if wanted.dtype.is_floating else draws > 0.25, wanted.dtype)
+        dense = made_up(shape, wanted.dtype)
     except (MemoryError, TypeError, ValueError, tf.errors.OpError) as error:
         raise Refusal(f'cannot make up input "{wanted.name}": {reason(error)}') from None
     if wanted.is_sparse:

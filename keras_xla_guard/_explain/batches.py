@@ -64,3 +64,12 @@ def as_tensors(value: Any, floatx: str | None = None) -> Any:
 
 def _is_literal(value: Any) -> bool:
     return all(map(_is_literal, value)) if isinstance(value, list) else np.isscalar(value)
+
+
+def made_up(shape: list[int], dtype: tf.DType) -> tf.Tensor:
+    if dtype == tf.string:
+        # A number is also a word, so it suits both parsers and tokenizers.
+        return tf.fill(tf.constant(shape, tf.int64), "1")
+    draws = np.random.default_rng(0).random(shape)
+    # 0 and 1 are valid ids for nearly any embedding.
+    return tf.cast(draws if dtype.is_floating else draws > 0.25, dtype)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
+
+from keras_xla_guard._explain.batches import made_up
 
 # What an open size is in the example that is made up for a spec.
 MADE_UP_SIZE = 32
@@ -67,14 +68,9 @@ def example_for(given: Any, declared: Any = None, *, rows: int | None) -> Any:
         sizes = zip(shape, declared.shape, strict=True)
         shape = [own if size is None else size for size, own in sizes]
     shape = [MADE_UP_SIZE if size is None else size for size in shape]
-    if given.dtype == tf.string:
-        # A number is also a word, so it suits both parsers and tokenizers.
-        return tf.constant("1", shape=shape)
-    if not (given.dtype.is_numeric or given.dtype.is_bool):
+    if not (given.dtype.is_numeric or given.dtype in (tf.bool, tf.string)):
         raise ValueError(f"No example can be made up for {given}. {GIVE_AN_EXAMPLE}")
-    draws = np.random.default_rng(0).random(shape)
-    # 0 and 1 are valid ids for nearly any embedding.
-    return tf.cast(draws if given.dtype.is_floating else draws > 0.25, given.dtype)
+    return made_up(shape, given.dtype)
 
 
 def opened(spec: Any, axes: slice = slice(1)) -> Any:
