@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import re
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +17,11 @@ from keras_xla_guard._compat import keras_adapters
 
 IMMUTABLE_TYPES = (tf.DType, tf.TensorShape, tf.TensorSpec)
 MODULES_OF_OPS = "tensorflow.python.ops."
-_KERAS_2_OPS = re.compile(r"tf_keras\.src\.backend")
-_KERAS_3_OPS = re.compile(r"keras\.src\.backend\.tensorflow\.(ops\.)?(nn|random)")
+LIBRARIES = ("tensorflow", "keras", "tf_keras")
+_KERNELS = re.compile(
+    r"tensorflow\._api\.v2\.(compat\.v2\.)?nn|tf_keras\.src\.backend"
+    r"|keras\.src\.backend\.tensorflow\.(ops\.)?(nn|random)"
+)
 # Attributes that Keras does not read in the call of a built layer, or that each call sets anew.
 _BOOKKEEPING = frozenset(
     """_auto_config _build_input_shape _build_shapes_dict _call_signature _call_spec
@@ -90,14 +92,9 @@ def closed_over(function: types.FunctionType) -> list[Any]:
     return values
 
 
-def namespaces_of_ops(thing: Any) -> list[dict[str, Any]]:
-    """Those of the modules in which layers look up their activations, kernels and draws.
-
-    Looking at all of TensorFlow and Keras in each call would cost what a trace saves.
-    """
-    pattern = _KERAS_2_OPS if keras_adapters.is_of_keras_2(thing) else _KERAS_3_OPS
-    own = [sys.modules[name] for name in filter(pattern.fullmatch, list(sys.modules))]
-    return list(map(vars, [tf.nn, *own]))
+def holds_kernels(module: str) -> bool:
+    """Whether layers look up their activations, kernels and draws in the module of that name."""
+    return bool(_KERNELS.fullmatch(module))
 
 
 def global_settings(thing: Any) -> list[Callable[[], Any]]:

@@ -11,10 +11,12 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import keras_calls, tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
-from keras_xla_guard._entry.traced_call import StaysEager, Tensors, TracedCall
+from keras_xla_guard._entry.traced_call import MODEL_CALL, StaysEager, Tensors, TracedCall
 from keras_xla_guard._graph.handles import assign, read
 from keras_xla_guard._graph.ir import BRANCHES, Value, written_handles
 from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._keras.bindings import Bindings
+from keras_xla_guard._keras.transparency import Opaque
 from keras_xla_guard._runtime.routes import HeldBackCall
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._schedule.spot_checks import SpotChecks
@@ -36,6 +38,12 @@ class CheckedCall:
         self._trace = Trace(TracedFunction.of(self.traced.concrete), is_as_written=True)
         self._is_recorded, graph = is_recorded, self._trace.graph
         self._refuse_what_would_differ()
+        try:
+            self.bindings = Bindings(
+                frame for node in graph.walk() for frame in node.origin.frames_below(MODEL_CALL)
+            )
+        except Opaque as reason:
+            raise StaysEager(f"It {reason}.") from None
         count, written = len(self._trace.function.graph.inputs), written_handles(graph.nodes)
         self._written = {
             place: dtype

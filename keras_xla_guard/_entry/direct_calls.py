@@ -147,6 +147,10 @@ class _DirectCalls:
             return None  # Keras tells tensors apart by their identity.
         for checked in kind.checked:
             if _takes(checked.traced, call) and self._is_unchanged(call.model):
+                if not checked.bindings.hold():
+                    kind.checked = []
+                    kind.eager.start_again(was_in_vain=True)
+                    break
                 if checked.meets_second_gradients(call.tensors):
                     return None
                 if checked.is_due_for_a_check(call.shapes):

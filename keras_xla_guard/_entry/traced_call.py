@@ -13,6 +13,8 @@ from keras_xla_guard._compat import keras_calls, tf_internals
 from keras_xla_guard._faults import let_through
 
 Tensors = list[tf.Tensor]
+# The function that is traced, as it shows on the stack of an op.
+MODEL_CALL = "model_call"
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
 

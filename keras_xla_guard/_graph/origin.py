@@ -80,6 +80,12 @@ class Origin:
             _made_at[held[-1]] = line_that_made(held[-1], stack)
         return _made_at[held[-1]]
 
+    def frames_below(self, function: str) -> list[Any]:
+        """Those of the op's stack that the outermost function of that name has called."""
+        frames = _frames(self.op)
+        starts = (place + 1 for place, frame in enumerate(frames) if frame.name == function)
+        return frames[next(starts, len(frames)) :]
+
     def made_by(self, function: str) -> bool:
         return any(frame.name == function for frame in _frames(self.op))
 

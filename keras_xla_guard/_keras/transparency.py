@@ -51,10 +51,9 @@ class Fingerprint:
         self._settings = keras_objects.global_settings(thing)
         # Equal for two objects that differ at most in which variables they have.
         self.value = self._describe(thing), *(self._describe(read()) for read in self._settings)
-        # Classes and modules hold code, which is equal only to itself, and that is quicker to test.
-        modules, classes = keras_objects.namespaces_of_ops(thing), list(map(vars, self._classes))
-        self._namespaces = modules + classes
-        self._functions = [*map(_checked_copy, modules), *map(dict, classes)]
+        # Classes hold code, which is equal only to itself, and that is quicker to test.
+        self._namespaces = list(map(vars, self._classes))
+        self._functions = list(map(dict, self._namespaces))
         self._views = [vars(each).values() for each in self._objects] + self._containers
         names = (name for each in self._objects for name in vars(each))
         self._matters = [not keras_objects.is_bookkeeping(name) for name in names]
@@ -174,14 +173,13 @@ def _is_an_op(function: Any) -> bool:
 
 def _module_behind(function: Any) -> str:
     """That of the function inside any decorators, or "" if one of them is not a library's."""
-    if type(function) is not types.FunctionType or not _is_library_code(function, set()):
+    if type(function) is not types.FunctionType or not is_library_code(function):
         return ""
     return getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
 
 
 # The members that each had when it last passed. Checking them takes longer than a small job.
 _passed_classes: dict[type, list[Any]] = {}
-_passed_modules: dict[str, dict[str, Any]] = {}
 
 
 def _check_class(kind: type) -> None:
@@ -191,28 +189,16 @@ def _check_class(kind: type) -> None:
     if not _is_defined_in(kind, _BEHIND_KERAS):
         raise Opaque(f"has the base class {kind.__name__}, which is not Keras's")
     for name, member in vars(kind).items():
-        if not _is_library_code(member, set()):
+        if not is_library_code(member):
             raise Opaque(f"has had `{kind.__name__}.{name}` replaced")
     _passed_classes[kind] = members
 
 
-def _checked_copy(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Of a module through which layers reach their ops. Raises `Opaque` if one is patched."""
-    module = namespace["__name__"]
-    if _passed_modules.get(module) != namespace:
-        for name, member in namespace.items():
-            if not (issubclass(type(member), type) or _is_library_code(member, set())):
-                raise Opaque(f"may call `{module}.{name}`, which has been replaced")
-        _passed_modules[module] = dict(namespace)
-    return _passed_modules[module]
-
-
-def _is_library_code(member: Any, seen: set[int]) -> bool:
+def is_library_code(member: Any, seen: tuple[int, ...] = ()) -> bool:
     """True also for a value that is no code at all."""
     kind, inner = type(member), list[Any]()
     if id(member) in seen:
         return True
-    seen.add(id(member))
     if kind is types.FunctionType:
         if _home(member) not in _BEHIND_KERAS:
             return False
@@ -229,7 +215,7 @@ def _is_library_code(member: Any, seen: set[int]) -> bool:
         return _package(member.__module__) in (*_BEHIND_KERAS, "builtins")
     elif callable(member) or hasattr(kind, "__get__"):
         return _package(kind.__module__) in (*_BEHIND_KERAS, "builtins")
-    return all(_is_library_code(each, seen) for each in inner)
+    return all(is_library_code(each, (*seen, id(member))) for each in inner)
 
 
 def _is_a_library_constant(thing: Any) -> bool:

@@ -397,6 +397,22 @@ def test_a_patched_op_takes_effect_at_once(monkeypatch):
     assert "nn.relu" in why_eager(both(lambda: stack(last="relu"), use))
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(("module", "name"), [(tf, "matmul"), (keras.src.ops, "matmul")])
+def test_a_patch_to_any_function_that_makes_an_op_takes_effect(monkeypatch, module, name, is_early):
+    original = getattr(module, name)
+
+    def use(model):
+        before, scale = None if is_early else repeated(model), [2.0]
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, lambda *a, **k: scale[0] * original(*a, **k))
+            doubled, scale[0] = repeated(model), 3.0
+            tripled = repeated(model)
+        return before, doubled, tripled, repeated(model)
+
+    assert name in why_eager(both(stack, use))
+
+
 def test_no_number_that_another_thread_draws_comes_twice():
     drawn, stop = [], threading.Event()
 
