@@ -15,11 +15,11 @@ from keras_xla_guard._graph.ir import BRANCHES, LOOPS
 # class and its op have the same name, but for an underscore and a version.
 _STAGE_NAME = re.compile(r"_?(\w+)Dataset(?:V\d)?")
 _KNOWN_STAGES = frozenset(
-    """AssertCardinality Batch Cache Concatenate Csv DirectedInterleave Filter FixedLengthRecord
-    FlatMap GroupByWindow IgnoreErrors Interleave Map Options PaddedBatch ParallelBatch
-    ParallelInterleave ParallelMap ParseExample Prefetch Random Range Rebatch Repeat Restructured
-    Scan Shard Shuffle Skip Take TakeWhile Tensor TensorSlice TextLine TFRecord Unbatch
-    Zip""".split()
+    """AssertCardinality Batch Cache Concatenate Csv DenseToRagged DenseToSparseBatch
+    DirectedInterleave Filter FixedLengthRecord FlatMap GroupByWindow IgnoreErrors Interleave List
+    Map Options PaddedBatch ParallelBatch ParallelInterleave ParallelMap ParseExample Prefetch
+    Random Range Rebatch Repeat Restructured Rewrite Scan Shard Shuffle Skip Take TakeWhile Tensor
+    TensorSlice TextLine TFRecord Unbatch Zip""".split()
 )
 # Ops that count as stateful, though they see nothing that a step changes.
 _KNOWN_STATEFUL_OPS = frozenset(

@@ -23,10 +23,12 @@ def device_bytes_for(job):
     return tf.config.experimental.get_memory_info("GPU:0")["peak"] - before, result
 
 
-def test_results_leave_the_device_several_batches_at_a_time(api, monkeypatch):
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_results_leave_the_device_several_batches_at_a_time(api, monkeypatch, steps_per_execution):
     moves, move = [], predictions.Output._move
     monkeypatch.setattr(predictions.Output, "_move", lambda *a: moves.append(move(*a)))
     model = api.Sequential([api.Input((4,)), api.layers.Dense(8192)])
+    model.compile(steps_per_execution=steps_per_execution)
     x = normal(8192, 4)
     kernel, bias = model.get_weights()
     peak, result = device_bytes_for(lambda: guard(model).predict(x, 32, verbose=0))

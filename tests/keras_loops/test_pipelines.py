@@ -35,6 +35,9 @@ def table():
 
 
 KNOWN = {
+    "list": lambda: tf.data.experimental.from_list([1, 2]),
+    "ragged batches": lambda: numbers().map(tf.range).ragged_batch(2),
+    "inner enumerate": lambda: numbers().interleave(lambda n: Dataset.range(n).enumerate()),
     "usual stages": lambda: numbers().cache().shuffle(4).repeat().batch(2).prefetch(1),
     "zip": lambda: Dataset.zip(Dataset.from_tensors(1), Dataset.from_tensor_slices([1])).take(1),
     "random map": lambda: numbers().map(lambda x: tf.random.uniform([x]), 2).padded_batch(2),
