@@ -25,6 +25,8 @@ from keras_xla_guard._schedule import bets
 pytestmark = pytest.mark.core
 X, Y = normal(45, 4), normal(45, 1, seed=1)
 Pair = collections.namedtuple("Pair", "left right")
+# Beside a GPU, it is a race whether plain counts the step that finds no batch.
+runs_out_of_data = pytest.mark.on_the_cpu
 
 
 def of_unknown_length(x=X, y=Y):
@@ -42,9 +44,10 @@ def use(model, *data, **options):
     [
         (lambda: (X, Y), {"batch_size": 4, "validation_split": 0.2}),
         (lambda: (X, Y), {"batch_size": 4, "sample_weight": np.abs(Y[:, 0])}),
-        # Beside a GPU, it is a race whether plain counts the step that finds no batch.
-        pytest.param(lambda: (of_unknown_length(),), {}, marks=pytest.mark.on_the_cpu),
-        (lambda: (of_unknown_length(),), {"steps_per_epoch": 5}),
+        pytest.param(lambda: (of_unknown_length(),), {}, marks=runs_out_of_data),
+        pytest.param(
+            lambda: (of_unknown_length(),), {"steps_per_epoch": 5}, marks=runs_out_of_data
+        ),
     ],
 )
 def test_results_and_warnings_are_those_of_plain(data, options, mode):
@@ -57,6 +60,7 @@ def test_results_and_warnings_are_those_of_plain(data, options, mode):
     train_both(small_model, train, mode=mode)
 
 
+@runs_out_of_data
 def test_a_script_that_asks_for_xla_counts_its_steps_as_plain_does():
     """Up to Keras 3.15, plain also counts the step that finds the data at its end."""
     counts = []
@@ -121,6 +125,7 @@ def test_checkpoints_by_batch_are_all_written(tmp_path):
     assert {each.name for each in tmp_path.iterdir()} == {"1-5.weights.h5", "1-10.weights.h5"}
 
 
+@runs_out_of_data
 @pytest.mark.parametrize("verbose", [1, 2])
 def test_the_progress_bar_ends_as_plains_does(verbose, capsys):
     def train(model):
