@@ -29,7 +29,7 @@ from keras_xla_guard._runtime import background, bystanders, pipeline, room
 from keras_xla_guard._runtime.plans import Plans, Slow
 from keras_xla_guard._runtime.routes import HeldBack, Route, unsupervised
 from keras_xla_guard._runtime.step import Call, Step, Unguarded
-from keras_xla_guard._runtime.stopwatch import Stopwatch
+from keras_xla_guard._runtime.stopwatch import Stopwatch, wait_for_gpus
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._schedule import events, routes, standing
@@ -77,7 +77,7 @@ class Session:
         )
         devices = target.default_device, *target.variable_devices.values()
         uses_a_gpu = any(device_type(each) != "CPU" for each in devices)
-        self.stopwatch = Stopwatch(tf.test.experimental.sync_devices if uses_a_gpu else None)
+        self.stopwatch = Stopwatch(wait_for_gpus if uses_a_gpu else None)
         self.routes: dict[Signature, Route] = {}
         self.summary, self._lock = Summary(), threading.RLock()
         self._running: concurrent.futures.Future[Callable[[], events.Event]] | None = None
@@ -234,7 +234,7 @@ class Session:
         try:
             if background.is_standing_back() and self.queues_work:
                 # The collectives of an earlier step may still be running.
-                tf.test.experimental.sync_devices()
+                wait_for_gpus()
             slow = self.plans.slow_part(work, call, kept, self._state)
             if work.is_beside_steps:
                 scope = tf_internals.device_scope()

@@ -6,6 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
+import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
+
 _STEPS_PER_LAP = 4
 # Beside this much work, what a wait takes from the overlap is too little to matter.
 _SECONDS_PER_LAP = 0.5
@@ -42,3 +46,10 @@ class Stopwatch(threading.local):
             self._wait()
         steps, self._steps = self._steps, 0
         return (self._clock() - self._start) / steps
+
+
+def wait_for_gpus() -> None:
+    """Those of this process. `sync_devices` would also ask a cluster's other workers, and fail."""
+    for index in range(tf_internals.context.num_gpus()):
+        with tf.device(f"GPU:{index}"):
+            tf.raw_ops.SyncDevice()

@@ -131,6 +131,7 @@ def test_fit(restarted):
 
 
 @needs_combining
+@pytest.mark.core
 def test_the_example():
     command = [sys.executable, ROOT / "examples" / "two_workers.py", f"--timeout={SECONDS}"]
     done = subprocess.run(
