@@ -233,8 +233,10 @@ def _is_the_guards(value: Any) -> bool:
     """The guard's stand-ins on a model change nothing that the model computes."""
     if type(value) is functools.partial:
         return _is_the_guards(value.func)
-    if type(value) is types.MethodType and type(value.__func__) is types.FunctionType:
-        return _home(value.__func__) == _GUARD
+    if type(value) is types.MethodType:
+        return _is_the_guards(value.__func__)
+    if type(value) is types.FunctionType:
+        return _home(value) == _GUARD
     return _package(type(value).__module__) == _GUARD
 
 
