@@ -12,10 +12,10 @@ from support import forget_this_process  # noqa: E402
 
 from keras_xla_guard._build.region import Region  # noqa: E402
 from keras_xla_guard._compat import tf_internals  # noqa: E402
+from keras_xla_guard._executors.compiled import Compiled  # noqa: E402
 from keras_xla_guard._rewrite import registry  # noqa: E402
-from keras_xla_guard._runtime import background, guarded_function, padded_trace, session  # noqa: E402
-from keras_xla_guard._schedule import bets, events, routes  # noqa: E402
-from keras_xla_guard._schedule.ledger import Ledger  # noqa: E402
+from keras_xla_guard._runtime import background, padded_trace  # noqa: E402
+from keras_xla_guard._schedule import orders, policy, scheduler  # noqa: E402
 from keras_xla_guard._trial import verify  # noqa: E402
 
 # Before any op runs: the tests of placement and of tf.distribute need several devices.
@@ -98,10 +98,9 @@ def miscompile(monkeypatch):
 @pytest.fixture
 def every_job_is_long(monkeypatch):
     """Any work that is expected to save time is done, and the scheduler sees every step."""
-    monkeypatch.setattr(bets, "_steps_expected", lambda state: 1e12)
-    monkeypatch.setattr(Ledger, "can_afford", lambda *arguments: True)
-    monkeypatch.setattr(routes, "_SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(routes, "_SHARE_OF_THE_AGE", 0)
+    monkeypatch.setattr(policy, "is_due_by_the_clock", lambda work, steps: True)
+    monkeypatch.setattr(orders, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(orders, "_SHARE_OF_THE_AGE", 0)
 
 
 @pytest.fixture
@@ -110,22 +109,20 @@ def clock(monkeypatch):
 
     Work on the other thread ends within its step, and takes 0.3 s.
     """
-    seconds, timed, advance, submit = {}, [], session.advance, background.submit
+    seconds, timed, submit = {}, [], background.submit
+    take_time, finish = scheduler.take_time, scheduler.finish
 
-    def with_other_times(state, event):
-        if isinstance(event, events.StepTimed):
-            timed.append(event.variant)
-            event = event._replace(seconds=seconds.get(event.variant, 1), waited=0)
-        elif isinstance(event, events.Planned | events.WorkDone):
-            event = event._replace(seconds=0.3)
-        return advance(state, event)
+    def with_another_time(state, variant, shape, *measured):
+        timed.append(variant)
+        take_time(state, variant, shape, seconds.get(variant, 1))
 
     def finish_within_the_step(work):
         future = submit(work)
         concurrent.futures.wait([future])
         return future
 
-    monkeypatch.setattr(session, "advance", with_other_times)
+    monkeypatch.setattr(scheduler, "take_time", with_another_time)
+    monkeypatch.setattr(scheduler, "finish", lambda state, outcome, _: finish(state, outcome, 0.3))
     monkeypatch.setattr(background, "submit", finish_within_the_step)
     monkeypatch.setattr(background, "is_busy", lambda: False)
     return seconds, timed
@@ -143,19 +140,23 @@ def nan_in_the_padding(monkeypatch):
 @pytest.fixture
 def routed(monkeypatch):
     """How many steps XLA has made, and the shapes that it has compiled for them."""
-    found, take = types.SimpleNamespace(in_xla=0, shapes=set()), guarded_function._take
+    found, run = types.SimpleNamespace(in_xla=0, shapes=set()), Compiled.run
 
-    def counting(call, trace, inputs, progress):
-        signal = take(call, trace, inputs, progress)
-        plain = trace and [trace.function.call]
-        found.in_xla += signal is None and bool(plain) and call not in plain
-        return signal
+    def counting(self, steps):
+        made = run(self, steps)
+        found.in_xla += made and not steps.has_left_inputs
+        return made
+
+    def launching(self, *arguments, launch=Compiled.launch):
+        found.in_xla += 1
+        return launch(self, *arguments)
 
     def approving(self, region, inputs, approve=verify._Verification._approve):
         found.shapes.add(region.code_name(region.key(inputs)))
         approve(self, region, inputs)
 
-    monkeypatch.setattr(guarded_function, "_take", counting)
+    monkeypatch.setattr(Compiled, "run", counting)
+    monkeypatch.setattr(Compiled, "launch", launching)
     monkeypatch.setattr(verify._Verification, "_approve", approving)
     return found
 

@@ -15,7 +15,6 @@ from keras_xla_guard import guard, report
 from keras_xla_guard._cache import forms, plans
 from keras_xla_guard._compat.tf_internals import as_array
 from keras_xla_guard._runtime import background
-from keras_xla_guard._schedule.ledger import LEDGER, Ledger
 
 # Findings that mean that the guard's first attempt was wrong, though the ladder hid it.
 RETREATS = {"guard-fault", "region-plain", "compile-error", "wrong-result"}
@@ -165,7 +164,6 @@ def forget_this_process():
     for each in (plans._in_process, plans._architectures, forms._in_process):
         each.clear()
     background._collective_steps.clear()
-    vars(LEDGER).update(vars(Ledger()))
 
 
 def train_until(model, finding, train):

@@ -30,9 +30,11 @@ Tensors = list[tf.Tensor]
 _COUNT_DTYPE = tf.int64
 
 
-class Block(NamedTuple):
-    # Always for as many steps as the function has room for.
-    batches: Tensors
+class Batches(NamedTuple):
+    """Those of one block."""
+
+    # Stacked, and always for as many steps as the function has room for.
+    tensors: Tensors
     steps: int
     # The place of the loss among the results, if no step may follow one where it is not finite.
     loss: int | None = None
@@ -46,7 +48,7 @@ class MergedSteps(NamedTuple):
     results of the steps before.
     """
 
-    run: Callable[[Block, Tensors, MutableSequence[Any]], None]
+    run: Callable[[Batches, Tensors, MutableSequence[Any]], None]
     size: int
     # The name of what XLA has to compile for it, if anything.
     new_code: str = ""
@@ -88,9 +90,9 @@ def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int
     function = Function(define(outer, "steps"), optimized=False, calls=[step])
     width = len(graph.results)
 
-    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+    def run(block: Batches, captures: Tensors, results: MutableSequence[Any]) -> None:
         try:
-            *outputs, flags = function(block.batches + captures)
+            *outputs, flags = function(block.tensors + captures)
         except tf.errors.OpError:
             return
         done = [*flags.numpy()[: block.steps].nonzero()[0], block.steps][0]
@@ -154,7 +156,7 @@ def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
     function = Function(define(outer, "steps"), optimized=False, calls=[loop])
     call = _with_limits(function, graph, size)
 
-    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+    def run(block: Batches, captures: Tensors, results: MutableSequence[Any]) -> None:
         try:
             results.extend(_by_step(call(block, captures)))
         except tf.errors.ResourceExhaustedError:
@@ -177,7 +179,7 @@ def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSte
     specs.append(tf.TensorSpec([], _COUNT_DTYPE))
     variables, lock = list[tf.Tensor](), threading.Lock()
 
-    def run(block: Block, captures: Tensors, results: MutableSequence[Any]) -> None:
+    def run(block: Batches, captures: Tensors, results: MutableSequence[Any]) -> None:
         with lock:
             if not variables:
                 # TensorFlow wants all the variables of a loop on one device.
@@ -198,14 +200,14 @@ def in_a_plain_loop(name: str, graph: Graph, count: int, size: int) -> MergedSte
 
 def _with_limits(
     function: Function, graph: Graph, size: int
-) -> Callable[[Block, Tensors], Tensors]:
+) -> Callable[[Batches, Tensors], Tensors]:
     """Calls a function that `_looping` has made."""
     with tf.device("CPU:0"):
         numbers = [tf.constant(n, _COUNT_DTYPE) for n in range(max(size, len(graph.results)) + 1)]
 
-    def call(block: Block, captures: Tensors) -> Tensors:
+    def call(block: Batches, captures: Tensors) -> Tensors:
         watched = numbers[len(graph.results) if block.loss is None else block.loss]
-        return function([*block.batches, *captures, numbers[block.steps], watched])
+        return function([*block.tensors, *captures, numbers[block.steps], watched])
 
     return call
 

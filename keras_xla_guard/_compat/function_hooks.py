@@ -72,19 +72,14 @@ class TracedFunction(NamedTuple):
         )
 
 
-class Progress:
-    """How far one call has got, so that a fault in the guard neither loses nor repeats it."""
-
-    outputs: list[tf.Tensor] | None = None
-    # What the step itself has raised.
-    error: Exception | None = None
-
-
 class Interceptor(NamedTuple):
-    # Runs one eager call of a traced function on flat inputs, and leaves the outputs behind.
-    run: Callable[[TracedFunction, Role, list[tf.Tensor], Progress], None]
-    # Reports a fault of the guard's, and returns what runs the function from now on.
-    recover: Callable[[TracedFunction, Exception], FlatCall]
+    # Makes the record of one call from its flat inputs. That has those `inputs`, the `results` that
+    # there are so far, and the `error` that the step itself has raised.
+    record: Callable[[list[tf.Tensor]], Any]
+    # Runs one eager call of a traced function, and fills its record in.
+    run: Callable[[TracedFunction, Role, Any], None]
+    # Reports a fault of the guard's, and returns what has to `run` the function from now on.
+    recover: Callable[[TracedFunction, Exception], Any]
 
 
 def check_hookable(function: Any) -> None:
@@ -272,30 +267,33 @@ def redirect_eager_calls(concrete: Any, intercept: Interceptor, role: Role = Rol
         if not context.executing_eagerly():
             return plain_call(tensor_inputs, captured_inputs)
         inputs, pair, function = tensor_inputs + captured_inputs, None, whole
-        progress, is_recorded = Progress(), record.could_possibly_record()
+        progress, is_recorded = intercept.record(inputs), record.could_possibly_record()
         try:
             if is_recorded:
-                pair, function, inputs = split_for_tapes(inputs)
+                pair, function, progress.inputs = split_for_tapes(inputs)
             if pair is None:
-                intercept.run(whole, role, inputs, progress)
+                intercept.run(whole, role, progress)
             else:
                 with record.stop_recording():
-                    intercept.run(function, forward_role, inputs, progress)
+                    intercept.run(function, forward_role, progress)
         except Exception as error:
             if error is progress.error:
                 raise
             let_through(error)
-            last_rung = function.call
+            last_rung = None
             with contextlib.suppress(Exception):
                 last_rung = intercept.recover(function, error)
             if progress.error is not None:
                 raise progress.error from None
-            if progress.outputs is None:
+            if not progress.results:
                 if is_recorded and pair is None:
                     return plain_call(tensor_inputs, captured_inputs)
                 with record.stop_recording():
-                    progress.outputs = last_rung(inputs)
-        outputs: Any = progress.outputs
+                    if last_rung is None:
+                        progress.results.append(function.call(progress.inputs))
+                    else:
+                        last_rung.run(progress)
+        (outputs,) = progress.results
         for place, handle_data in handles[function.name]:
             handle_data_util.set_handle_data(outputs[place], handle_data)
         if pair is not None:

@@ -17,7 +17,7 @@ from keras_xla_guard._graph.ir import BRANCHES, Value, written_handles
 from keras_xla_guard._graph.variables import variable_dtypes
 from keras_xla_guard._keras.bindings import Bindings
 from keras_xla_guard._keras.transparency import Opaque
-from keras_xla_guard._runtime.routes import HeldBackCall
+from keras_xla_guard._runtime.guarded_function import HeldBackCall
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._schedule.spot_checks import SpotChecks
 from keras_xla_guard._trial.comparison import Digest, Precision, disagreements

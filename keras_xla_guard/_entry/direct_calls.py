@@ -28,8 +28,7 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
 from keras_xla_guard._schedule.direct_calls import EagerCalls
-from keras_xla_guard._schedule.ledger import LEDGER
-from keras_xla_guard._schedule.state import Strategy
+from keras_xla_guard._schedule.policy import Strategy
 
 _MOST_KINDS = 64
 _IMPORTED_AT = time.perf_counter()
@@ -242,7 +241,6 @@ class _DirectCalls:
     @contextlib.contextmanager
     def _working(self, kind: _Kind) -> Iterator[None]:
         """Whatever goes wrong in here costs only speed."""
-        start = time.perf_counter()
         try:
             with self._lock, tf_internals.unobserved():
                 yield
@@ -252,7 +250,6 @@ class _DirectCalls:
         except Exception as error:
             self.has_faulted = kind.stays_eager = True
             contain(error, self._guard.note)
-        LEDGER.lost += time.perf_counter() - start
 
     def _note(self, reason: StaysEager) -> None:
         who = f"the layer {reason.layer!r}" if reason.layer else "the model"
@@ -274,11 +271,11 @@ def _is_ordinary() -> bool:
 def has_earned_a_trace(count: EagerCalls, options: Options) -> bool:
     strategy = Strategy.COUNTED if tf_internals.is_deterministic() else Strategy.TIMED
     strategy = strategy if options.mode == "auto" else Strategy.MOST_XLA
-    return count.have_earned_a_trace(LEDGER, strategy, time.perf_counter() - _IMPORTED_AT)
+    return count.have_earned_a_trace(strategy, time.perf_counter() - _IMPORTED_AT)
 
 
 def counted(eager: Run, count: EagerCalls) -> Any:
     start = time.perf_counter()
     outputs = eager()
-    count.record(time.perf_counter() - start, LEDGER)
+    count.record(time.perf_counter() - start)
     return outputs

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._compat.shortcuts import Shortcuts
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._executors.interface import Steps
 from keras_xla_guard._faults import RefusedModel, contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
@@ -160,7 +161,9 @@ def _stock_compiler_ir(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _redirect(guard: GuardedFunction, only_marked: bool, concrete: Any) -> None:
     run = functools.partial(guard.run, only_marked=only_marked)
-    function_hooks.redirect_eager_calls(concrete, function_hooks.Interceptor(run, guard.recover))
+    function_hooks.redirect_eager_calls(
+        concrete, function_hooks.Interceptor(Steps, run, guard.recover)
+    )
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from keras_xla_guard._keras.jobs import MODES
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
-from keras_xla_guard._report.time_spent import TimeSpent
+from keras_xla_guard._report.time_spent import Account, TimeSpent
 from keras_xla_guard._runtime import stock_xla
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
 from keras_xla_guard._runtime.step import Step, Unguarded
@@ -40,6 +40,7 @@ class ModelGuard:
         self.general = GuardedFunction(Step(StepKind.MODEL, "model"), options)
         self.steps: dict[str, GuardedFunction] = {}
         self.defects: set[Finding] = set()
+        self.account = Account()
         # May refuse the model, once its training step is traced and so its layers are built.
         self.check_before_training: Callable[[Any], None] | None = None
 
@@ -131,6 +132,7 @@ class _Maker:
             step_of(model, self._step),
             outlook=running.outlook,
             start_new_line=running.start_new_line,
+            account=state.account,
         )
         guard = state.steps[self._step] = GuardedFunction(step, state.options, state.defects)
         return guard
@@ -164,7 +166,7 @@ class _Maker:
 
     def _start_job(self, call: methods.Call | None) -> None:
         if call is not None:
-            job = methods.start_job(call, self.state.general.note)
+            job = methods.start_job(call, self.state.general.note, self.state.account)
             job.at_end = functools.partial(self.state.end_job, self._step)
             self._running.set(job)
             if isinstance(driver := getattr(call.model, f"{self._step}_function"), StepDriver):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._rewrite.lengths.sizes import ARITHMETIC, Reader, Size, padded_axes
 from keras_xla_guard._rewrite.templates import Declined
-from keras_xla_guard._runtime.dispatcher import unsized_places
+from keras_xla_guard._runtime.keys import unsized_places
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._trial.history import Signature

@@ -12,14 +12,15 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import function_hooks
 from keras_xla_guard._compat.shortcuts import Shortcut, Shortcuts
+from keras_xla_guard._executors.interface import Steps, Upcoming
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras.clock import Clock
 from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.jobs import Job
 from keras_xla_guard._keras.sources import Batches, Source, Tensors, is_dense, shapes_of
+from keras_xla_guard._report.time_spent import Account
 from keras_xla_guard._runtime.guarded_function import GuardedFunction
-from keras_xla_guard._runtime.step import Upcoming
-from keras_xla_guard._schedule.events import Outlook
+from keras_xla_guard._schedule.messages import Outlook
 
 
 class RunningJob(threading.local):
@@ -142,9 +143,9 @@ class StepDriver:
         return function(iterator.get_next()) if function else self.keras_function(iterator)
 
     def _prepare(self, batches: Batches) -> tuple[Callable[[], Any] | None, Exception | None]:
-        """The call that makes the next step, unless a block has made it, or else the error."""
+        """The call that makes the next step, unless it has been made, or else the error."""
         if (raised := batches.error) is not None:
-            batches.error = None
+            batches.error, batches.position = None, batches.position + 1
             return None, raised
         source, job, clock = batches.source, batches.source.job(), _clock_of(batches)
         clock.calls, clock.waited = clock.calls + 1, 0.0
@@ -163,15 +164,11 @@ class StepDriver:
             return functools.partial(function, self._nested(source, tensors)), None
         # Without the place of the loss among the results, a block could not stop at a NaN.
         if job and not job.why_single and (shortcut.names or not job.policy.stops_at_nan):
-            try:
-                self._run_ahead(job, batches, shortcut, tensors)
-            except tf.errors.OpError as error:
-                # The steps that the block has made come first.
-                batches.error = error if batches.results else None
-                return None, error
+            self._run_ahead(job, batches, shortcut, tensors)
         if batches.results:
             clock.stop_step()
-        return shortcut.bind(tensors), None
+            return None, None
+        return self._prepare(batches) if batches.error else (shortcut.bind(tensors), None)
 
     def _function_for(self, element_spec: Any, kind: Hashable) -> tuple[Any, Shortcuts]:
         """Picks or adds a trace as Keras's function would, since each has its random streams."""
@@ -223,14 +220,17 @@ class StepDriver:
 
         loss = shortcut.place_of("loss") if job.policy.stops_at_nan else None
         batches.shortcut = shortcut
-        upcoming = Upcoming(
-            job.steps_left_in_epoch, batches.count_alike, stack, arguments, loss, batches.results
-        )
-        self._guard.run_ahead(
-            shortcut.name, shortcut.arguments(first) + shortcut.captured, upcoming
-        )
+        upcoming = Upcoming(job.steps_left_in_epoch, batches.count_alike, stack, arguments, loss)
+        steps = Steps(shortcut.arguments(first) + shortcut.captured, upcoming, batches.results)
+        try:
+            self._guard.run_ahead(shortcut.name, steps)
+        except Exception as fault:
+            if fault is not steps.error:
+                contain(fault, self._guard.note)
+        # The steps that have been made come first.
+        batches.error = steps.error
 
 
 def _clock_of(batches: Batches) -> Clock:
     job = batches.source.job()
-    return job.clock if job else Clock()
+    return job.clock if job else Clock(Account())

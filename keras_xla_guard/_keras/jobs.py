@@ -19,8 +19,8 @@ from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.hooks import Need, Policy
 from keras_xla_guard._keras.sources import ArraySource, Batches
 from keras_xla_guard._report.findings import Finding
-from keras_xla_guard._report.time_spent import TimeSpent
-from keras_xla_guard._schedule.events import Outlook
+from keras_xla_guard._report.time_spent import Account, TimeSpent
+from keras_xla_guard._schedule.messages import Outlook
 
 # For each of Keras's loops: the word in the names of its hooks and its function, and its stop flag.
 MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -53,13 +53,14 @@ class Job:
         callbacks: Any,
         generation: Generation,
         note: Callable[[Finding], object],
+        account: Account,
     ) -> None:
         """`data` is Keras's object that counts the batches."""
         self.model, self.mode, self.note = model, mode, note
         self._data, self._callbacks, self._generation = data, callbacks, generation
         self.fit = _fits.get(id(callbacks)) if mode != "train" else None
         self.serial: int = self.fit.serial if self.fit else next(_serials)
-        self.clock: Clock = self.fit.clock if self.fit else Clock()
+        self.clock: Clock = self.fit.clock if self.fit else Clock(account)
         self.step = self.epoch = 0
         self.policy = Policy(Need.SINGLE_STEPS, "")
         # Set by whoever starts the job.

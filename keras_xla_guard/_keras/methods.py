@@ -19,6 +19,7 @@ from keras_xla_guard._keras.driver import StepDriver
 from keras_xla_guard._keras.generations import generation_of
 from keras_xla_guard._keras.jobs import MODES, Job
 from keras_xla_guard._report.findings import Finding
+from keras_xla_guard._report.time_spent import Account
 
 Note = Callable[[Finding], object]
 
@@ -173,9 +174,9 @@ def _bridge(call: Call, frame: Any) -> Call | None:
     return call
 
 
-def start_job(call: Call, note: Note) -> Job:
+def start_job(call: Call, note: Note, account: Account) -> Job:
     model, mode, generation = call.model, call.mode, generation_of(call.model)
-    job = call.job = Job(model, mode, call.data, call.callbacks, generation, note)
+    job = call.job = Job(model, mode, call.data, call.callbacks, generation, note, account)
     job.why_not_driven = why_not_driven(model, mode)
     dataset = getattr(call.data, generation.dataset_attribute, None)
     source = dataset if isinstance(dataset, sources.Source) else None

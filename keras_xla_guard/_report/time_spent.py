@@ -8,6 +8,16 @@ import dataclasses
 _LEAST_SHARE = 0.1
 
 
+@dataclasses.dataclass
+class Account:
+    """The running totals of one model's steps, in seconds. No decision depends on them."""
+
+    # The guard's work for which the script stood still.
+    waited: float = 0.0
+    # An estimate, against the script without the guard.
+    saved: float = 0.0
+
+
 @dataclasses.dataclass(frozen=True)
 class TimeSpent:
     """In seconds. `saved` and `lost_to_single_steps` are estimates, and the others are measured."""

@@ -4,47 +4,49 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import functools
 import os
 import threading
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._build.merged import Block
 from keras_xla_guard._compat import function_hooks, tf_internals
-from keras_xla_guard._compat.function_hooks import Progress, Role, TracedFunction
-from keras_xla_guard._compat.tf_internals import FlatCall
+from keras_xla_guard._compat.function_hooks import Role, TracedFunction
 from keras_xla_guard._diagnose.situations import unsupported_situation
+from keras_xla_guard._executors.interface import Executor, Steps, Tensors
+from keras_xla_guard._executors.plain import Plain
 from keras_xla_guard._faults import contain
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
 from keras_xla_guard._report.report import Report, StrictModeError
 from keras_xla_guard._report.time_spent import TimeSpent
-from keras_xla_guard._runtime import reports, stock_xla, user_errors
-from keras_xla_guard._runtime.dispatcher import Dispatcher, Setting, unsized_places
+from keras_xla_guard._runtime import reports, stock_xla
 from keras_xla_guard._runtime.event_log import EventLog
-from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
+from keras_xla_guard._runtime.keys import Keys, Setting, unsized_places
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
-from keras_xla_guard._runtime.pipeline import Pipeline
 from keras_xla_guard._runtime.priorities import Priorities
-from keras_xla_guard._runtime.routes import HeldBack, HeldBackCall, LeftInputs, Route, StepCall
-from keras_xla_guard._runtime.session import Session
-from keras_xla_guard._runtime.step import Call, Step, Unguarded, Upcoming
+from keras_xla_guard._runtime.session import Lease, Session
+from keras_xla_guard._runtime.step import Call, Step, Unguarded
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import TooLargeError, Trace, current_target
-from keras_xla_guard._schedule.events import BatchRefused, JobEnded, Outlook, Priority
+from keras_xla_guard._schedule.messages import Outlook, Priority
 from keras_xla_guard._trial.history import Signature
 
 _alive: weakref.WeakSet[GuardedFunction] = weakref.WeakSet()
+
+
+class HeldBackCall(Exception):
+    """Hands a direct call that XLA has held back to its caller, which makes it eagerly."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Traced:
     trace: Trace
     role: Role
-    dispatcher: Dispatcher
+    keys: Keys
     # How many steps the function had made before this trace's first.
     calls_before: int
     calls: int = 0
@@ -53,10 +55,12 @@ class _Traced:
     state: Summary | None = None
     report: FunctionReport | None = None
     has_faulted: bool = False
-    # Whether a pipeline has ended ahead of a step that failed.
-    is_next_step_single: bool = False
     # Takes the steps whose lengths are padded.
     padded: _Traced | None = None
+
+    def taker_of(self, inputs: Tensors) -> _Traced:
+        padded: Any = self.padded
+        return padded if padded is not None and padded.trace.takes(inputs) else self
 
 
 class GuardedFunction:
@@ -94,11 +98,10 @@ class GuardedFunction:
             self._last_reports: dict[Role, FunctionReport] = {}
             self._left_to_tensorflow.clear()
             # Once the guard has left the traces to stock XLA: what runs each, by its name.
-            self._stock: dict[str, FlatCall] | None = None
+            self._stock: dict[str, Executor] | None = None
             for traced in list(self._traced.values()):
                 if not traced.trace.has_pinned_streams:
                     traced.sessions, traced.state, traced.report = {}, None, None
-                    traced.dispatcher.swap({})
                     traced.padded = None
             for method in self._methods:
                 method.reset(options)
@@ -109,58 +112,71 @@ class GuardedFunction:
         self._stock = {} if to_xla else None
 
     def run(
-        self,
-        function: TracedFunction,
-        role: Role,
-        inputs: list[tf.Tensor],
-        progress: Progress,
-        only_marked: bool = False,
+        self, function: TracedFunction, role: Role, steps: Steps, only_marked: bool = False
     ) -> None:
         """Runs one eager call of `function`."""
         traced, is_off = self._traced.get(function.name), self.options.is_off
         if traced is None and not is_off:
-            traced = self._meet(function, role, inputs, only_marked)
+            traced = self._meet(function, role, steps.inputs, only_marked)
         if traced is None or is_off or traced.has_faulted:
-            _take(self._unguarded(function, inputs), None, inputs, progress)
-            return
+            self._unguarded(function, steps.inputs).run(steps)
+        else:
+            self._run(traced, steps)
+
+    def run_ahead(self, name: str, steps: Steps) -> None:
+        """Makes a call of that function and maybe some upcoming ones, if it has run it before."""
+        traced = self._traced.get(name)
+        if traced is not None and not (traced.has_faulted or self.options.is_off):
+            self._run(traced, steps)
+
+    def _run(self, whole: _Traced, steps: Steps) -> None:
         self._calls += 1
-        traced, key, route = self._route(traced, inputs)
-        route.steps_left -= 1
-        route.single_steps += 1
-        if is_watched := route.is_watched:
-            traced.sessions[key[0]].stopwatch.start(route)
-        try:
-            signal = _take(route.call, traced.trace, inputs, progress)
-        except tf.errors.CancelledError as cancelled:
-            progress.error = traced.sessions[key[0]].plans.error_behind(cancelled, inputs)
-            raise progress.error from None
-        if signal is not None or is_watched:
-            session, outlook = traced.sessions[key[0]], self._outlook(traced)
-            call = Call(key[1], inputs, outlook)
-            is_typical = signal is None or self._follow_up(
-                traced, session, call, route, signal, progress
-            )
-            if is_typical and is_watched:
-                session.record(route, route.order.single, 1, outlook.waited)
+        traced, session, lease = self._lease(whole, steps)
+        if session.queues_work and steps.upcoming:
+            steps.follower = functools.partial(_follower, whole, session, lease)
+        summary = session.summary
+        made = session.run(lease, steps)
+        if made > 1:
+            self._calls += made - 1
+            traced.calls += made - 1
+        if session.summary is not summary:
             self._publish(traced, session)
+        if not made:
+            steps.error = HeldBackCall()
+            raise steps.error
 
-    def _route(
-        self, traced: _Traced, inputs: list[tf.Tensor]
-    ) -> tuple[_Traced, tuple[Setting, Signature], Route]:
-        padded = traced.padded
-        if padded is not None and padded.trace.takes(inputs):  # type: ignore[attr-defined]
-            traced = padded
+    def _lease(self, whole: _Traced, steps: Steps) -> tuple[_Traced, Session, Lease]:
+        had_padding = whole.padded is not None
+        traced = whole.taker_of(steps.inputs) if had_padding else whole
         traced.calls += 1
-        key = traced.dispatcher.key(inputs)
-        route = traced.dispatcher.table.get(key)
-        if route is None or route.steps_left <= 0:
-            route = self._new_route(traced, key, inputs, None)
-            if traced.padded is not None and padded is None:
+        setting, signature = traced.keys.of(steps.inputs)
+        session = traced.sessions.get(setting) or self._session(traced, setting, steps.inputs)
+        lease = session.leases.get(signature)
+        if lease is None or lease.steps_left <= 0:
+            lease = self._renew(traced, setting, signature, steps)
+            if whole.padded is not None and not had_padding:
                 traced.calls -= 1
-                return self._route(traced, inputs)
-        return traced, key, route
+                return self._lease(whole, steps)
+        return traced, session, lease
 
-    def recover(self, function: TracedFunction, error: Exception) -> FlatCall:
+    def _renew(
+        self, traced: _Traced, setting: Setting, signature: Signature, steps: Steps
+    ) -> Lease:
+        session, inputs = traced.sessions[setting], steps.inputs
+        is_first = self._priorities.is_first(traced.role)
+        priority = self._priority(traced, setting, inputs)
+        upcoming = None if isinstance(traced.trace, PaddedTrace) else steps.upcoming
+        lease = session.renew(
+            Call(signature, inputs, self._outlook(traced), priority, is_first, upcoming)
+        )
+        self._publish(traced, session)
+        if (padded := session.plans.padded) is not None and traced.padded is None:
+            keys = Keys(padded.function, inputs, padded.bucket_of)
+            traced.padded = _Traced(padded, traced.role, keys, self._calls - 1)
+            self._traced[f"{padded.function.name}, padded"] = traced.padded
+        return lease
+
+    def recover(self, function: TracedFunction, error: Exception) -> Executor:
         """After a fault in the guard, returns what runs `function` from now on."""
         with self._lock:
             self._left_to_tensorflow.add(function.name)
@@ -170,105 +186,20 @@ class GuardedFunction:
             self.note(fault_finding(error))
             return last_rung
 
-    def _unguarded(self, function: TracedFunction, inputs: list[tf.Tensor]) -> FlatCall:
+    def _unguarded(self, function: TracedFunction, inputs: Tensors) -> Executor:
         if (stock := self._stock) is None:
             return self._last_rung(function)
         if function.name not in stock:
-            stock[function.name] = stock_xla.call_of(function, inputs)
+            stock[function.name] = Plain(stock_xla.call_of(function, inputs))
         return stock[function.name]
 
-    def _last_rung(self, function: TracedFunction) -> FlatCall:
+    def _last_rung(self, function: TracedFunction) -> Executor:
         traced = self._traced.get(function.name)
         if traced is None:
-            return function.call
+            return Plain(function.call)
         if traced.sessions:
-            return next(reversed(traced.sessions.values())).last_rung()
-        return traced.trace.last_rung_so_far()
-
-    def run_ahead(self, name: str, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
-        """Makes the call of that function and some upcoming ones at once, or else makes none."""
-        traced = self._traced.get(name)
-        if traced is None or traced.has_faulted or self.options.is_off or not traced.sessions:
-            return
-        if any(session.queues_work for session in traced.sessions.values()):
-            self._run_pipelined(traced, inputs, upcoming)
-        elif self.options.mode == "auto":
-            self._run_block(traced, inputs, upcoming)
-
-    def _run_pipelined(self, whole: _Traced, first: list[tf.Tensor], upcoming: Upcoming) -> None:
-        if whole.is_next_step_single:
-            whole.is_next_step_single = False
-            return
-        count, steps = whole.trace.function.argument_count, Pipeline()
-        batch, captured = cast("list[tf.Tensor] | None", first[:count]), first[count:]
-        # The session and the route of steps that are being timed, which make a lap of their own.
-        lap: tuple[_Traced, Session, Route] | None = None
-        try:
-            while batch is not None and not steps.is_full:
-                traced, key, route = self._route(whole, batch + captured)
-                session, plan = traced.sessions[key[0]], route.pipelined
-                is_in_turn = not steps or (route is lap[2] if lap else not route.is_watched)
-                # An infinite loss may have to stop the job, and might leave the flag up.
-                if not (plan and is_in_turn) or (
-                    upcoming.loss is not None and plan.policy.infinities
-                ):
-                    traced.calls -= 1
-                    break
-                if route.is_watched and not steps:
-                    lap = traced, session, route
-                    session.stopwatch.start(route)
-                if not steps.launch(plan, session.plans.feeding, batch + captured, batch):
-                    whole.is_next_step_single = bool(steps)
-                    break
-                self._calls += 1
-                route.steps_left -= 1
-                route.single_steps += 1
-                if lap and (len(steps) >= session.stopwatch.steps_per_lap or not route.steps_left):
-                    break
-                # This comes ahead of the host's look, so that the wait for input overlaps too.
-                batch = upcoming.arguments(len(steps))
-        finally:
-            upcoming.results.extend(steps.results())
-        if 0 < len(upcoming.results) < len(steps):
-            whole.is_next_step_single = True
-        if lap and len(upcoming.results) == len(steps) > 0:
-            traced, session, route = lap
-            session.record(route, route.order.single, len(steps), 0.0)
-            self._publish(traced, session)
-
-    def _run_block(self, traced: _Traced, inputs: list[tf.Tensor], upcoming: Upcoming) -> None:
-        key = traced.dispatcher.key(inputs)
-        route = traced.dispatcher.table.get(key)
-        if traced.padded is not None and (route is None or route.blocks is None):
-            return
-        if route is None or route.steps_left <= 0:
-            route = self._new_route(traced, key, inputs, upcoming)
-        if (blocks := route.blocks) is None or (variant := route.order.merged) is None:
-            return
-        steps = upcoming.count_alike(min(blocks.size, upcoming.steps))
-        if steps < (BATCHES_TO_VERIFY if traced.trace.writes else blocks.size / 2):
-            return
-        session, is_watched = traced.sessions[key[0]], route.is_watched
-        block = Block(upcoming.stack(steps, blocks.size), steps, upcoming.loss)
-        captures = session.plans.arguments(inputs[len(block.batches) :])
-        if is_watched:
-            session.stopwatch.start((route, variant))
-        try:
-            blocks.run(block, captures, upcoming.results)
-        except tf.errors.OpError as error:
-            user_errors.note_error_of_plan(error, lambda: traced.trace.graph)
-            raise
-        made = len(upcoming.results)
-        route.steps_left -= made
-        route.merged_steps += made
-        self._calls += made
-        traced.calls += made
-        if made and is_watched:
-            session.record(route, variant, made, self.step.outlook().waited)
-            self._publish(traced, session)
-        elif not (made or route.order.single.uses_xla):
-            # The step will run plain, where no flag would tell the scheduler of it.
-            session.fallback(Call(key[1], inputs), variant, HeldBack(0))
+            return next(reversed(traced.sessions.values())).plans.last_rung()
+        return Plain(traced.trace.last_rung_so_far())
 
     def advance_counters(self, concrete: Any) -> None:
         """Makes those updates of a step that need no batch, such as to its count and its seeds."""
@@ -281,7 +212,7 @@ class GuardedFunction:
         for traced in sorted(list(self._traced.values()), key=lambda each: -each.calls):
             try:
                 for session in () if traced.has_faulted else traced.sessions.values():
-                    session.tell(JobEnded())
+                    session.end_job()
                     self._publish(traced, session)
             except Exception as error:
                 contain(error, self.note)
@@ -311,7 +242,7 @@ class GuardedFunction:
                 self.note(Finding("too-large", detail=str(error)))
                 return None
             trace.tracing_seconds, self.tracing_seconds = self.tracing_seconds, 0.0
-            traced = _Traced(trace, role, Dispatcher(function, inputs), self._calls)
+            traced = _Traced(trace, role, Keys(function, inputs), self._calls)
             function.attachments.append(traced)
             self._traced[function.name] = traced
             is_users = self.step.kind is StepKind.FUNCTION and role is not Role.BACKWARD
@@ -319,55 +250,6 @@ class GuardedFunction:
                 detail = "Its shapes keep changing. With reduce_retracing=True they share a trace."
                 self.note(Finding("traced-for-each-shape", detail=detail))
             return traced
-
-    def _new_route(
-        self,
-        traced: _Traced,
-        key: tuple[Setting, Signature],
-        inputs: list[tf.Tensor],
-        upcoming: Upcoming | None,
-    ) -> Route:
-        session, is_first = (
-            self._session(traced, key[0], inputs),
-            self._priorities.is_first(traced.role),
-        )
-        priority = self._priority(traced, key[0], inputs)
-        route = session.route(
-            Call(key[1], inputs, self._outlook(traced), priority, is_first, upcoming)
-        )
-        self._publish(traced, session)
-        if (padded := session.plans.padded) is not None and traced.padded is None:
-            dispatcher = Dispatcher(padded.function, inputs, padded.bucket_of)
-            traced.padded = _Traced(padded, traced.role, dispatcher, self._calls - 1)
-            self._traced[f"{padded.function.name}, padded"] = traced.padded
-        return route
-
-    def _follow_up(
-        self,
-        traced: _Traced,
-        session: Session,
-        call: Call,
-        route: Route,
-        signal: HeldBack | LeftInputs,
-        progress: Progress,
-    ) -> bool:
-        """Returns whether the step was typical enough for its time to count."""
-        if isinstance(signal, LeftInputs):
-            return session.try_kept_inputs(call, route)
-        plain = session.fallback(call, route.order.single, signal)
-        is_unasked = self.step.unguarded is Unguarded.EAGER and not self.options.trace_calls
-        if is_unasked and traced.role is not Role.BACKWARD and isinstance(signal.cause, int):
-            self._publish(traced, session)
-            progress.error = HeldBackCall()
-            raise progress.error
-        try:
-            _take(plain, traced.trace, call.inputs, progress)
-        except tf.errors.OpError:
-            session.tell(BatchRefused())
-            raise
-        if isinstance(signal.cause, Exception):
-            session.give_up(signal.cause)  # Plain has run the step, so the error was ours.
-        return False
 
     def _session(self, traced: _Traced, setting: Setting, inputs: list[tf.Tensor]) -> Session:
         with self._lock:
@@ -381,8 +263,12 @@ class GuardedFunction:
                         and traced.role is Role.WHOLE
                         and bool(unsized_places(traced.trace.function))
                     )
+                    is_unasked = (
+                        self.step.unguarded is Unguarded.EAGER and not self.options.trace_calls
+                    )
+                    hands_back = is_unasked and traced.role is not Role.BACKWARD
                     session = Session(
-                        traced.trace, target, self.options, self.step, announce, may_pad
+                        traced.trace, target, self.options, self.step, announce, may_pad, hands_back
                     )
                 traced.sessions = {**traced.sessions, setting: session}
             return traced.sessions[setting]
@@ -408,7 +294,7 @@ class GuardedFunction:
         return outlook._replace(steps_sure=sure, steps_planned=planned)
 
     def _publish(self, traced: _Traced, session: Session) -> None:
-        """Logs what is new, and lets later steps take the session's routes."""
+        """Logs what is new."""
         with self._lock:
             state = session.summary
             if state is not traced.state:
@@ -420,8 +306,6 @@ class GuardedFunction:
                 if state.is_conclusive:
                     self._log(traced.role, traced.report, state)
                 traced.state = state
-            routes = {setting: each.routes for setting, each in traced.sessions.items()}
-            traced.dispatcher.swap(routes)
 
     def _log(self, role: Role, report: FunctionReport, state: Summary) -> None:
         self._logs[role].update(report)
@@ -463,25 +347,21 @@ class GuardedFunction:
         return tuple(merged.values())
 
 
-def _take(
-    call: StepCall, trace: Trace | None, inputs: list[tf.Tensor], progress: Progress
-) -> HeldBack | LeftInputs | None:
-    """Runs the step. Nothing that could fail comes between that and the note in `progress`."""
-    try:
-        result = call(inputs)
-    except tf.errors.OpError as error:
-        progress.error = error
-        if trace is not None and call is trace.function.call:
-            user_errors.note_error_of_plain_step(error, lambda: trace.graph)
-        elif trace is not None:
-            user_errors.note_error_of_plan(error, lambda: trace.graph)
-        raise
-    if isinstance(result, list):
-        progress.outputs = result
-        return None
-    if isinstance(result, LeftInputs):
-        progress.outputs = result.outputs
-    return result
+def _follower(
+    whole: _Traced, session: Session, first: Lease, inputs: Tensors, distance: int
+) -> Executor | None:
+    """What may run a later step of the pipeline that `first` has begun.
+
+    Steps that are being timed make a lap of their own.
+    """
+    traced = whole.taker_of(inputs)
+    setting, signature = traced.keys.of(inputs)
+    own = traced.sessions.get(setting)
+    lease = own.leases.get(signature) if own else None
+    if first.is_watched:
+        is_in_the_lap = lease is first and distance < session.stopwatch.steps_per_lap
+        return first.executor if is_in_the_lap else None
+    return lease.executor if lease and not lease.is_watched else None
 
 
 @atexit.register

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_xla_guard import _host as host
 from keras_xla_guard._build import merged
 from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._build.merged import Block, MergedSteps, Tensors
+from keras_xla_guard._build.merged import Batches, MergedSteps, Tensors
 from keras_xla_guard._build.region import ShapeKey, with_cached_code
 from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._partition.layout import Layout
@@ -37,13 +37,13 @@ def why_single(trace: Trace) -> str:
 
 
 def merge(
-    trace: Trace, executable: Executable | None, block: Block, captures: Tensors
+    trace: Trace, executable: Executable | None, block: Batches, captures: Tensors
 ) -> MergedSteps | None:
     """Without an executable, for the plain graph. None means that steps stay single.
 
     Only a loop in XLA has new code to verify. The others call what single steps call.
     """
-    graph, count, size = trace.graph, len(block.batches), len(block.batches[0])
+    graph, count, size = trace.graph, len(block.tensors), len(block.tensors[0])
     if trace.writes and executable is not None:
         return _in_a_loop(trace, executable, block, captures)
     plain = trace.plain_step(has_run=True).name if executable is None else ""
@@ -55,12 +55,12 @@ def merge(
     return merged.side_by_side(step, graph, count, size, _LANES)
 
 
-def needs_single_steps_first(trace: Trace, executable: Executable, block: Block) -> bool:
+def needs_single_steps_first(trace: Trace, executable: Executable, block: Batches) -> bool:
     """Blocks of predictions call their code. And only their trial weighs the memory of padding
     and of stacks, and refuses empty inputs.
     """
     is_loose = executable.prepared.loosely_bounded or executable.plan.padded
-    return not trace.writes or bool(is_loose) or any(0 in each.shape for each in block.batches)
+    return not trace.writes or bool(is_loose) or any(0 in each.shape for each in block.tensors)
 
 
 def can_loop(executable: Executable) -> bool:
@@ -68,16 +68,16 @@ def can_loop(executable: Executable) -> bool:
     return is_safe and merged.can_loop(executable)
 
 
-def _in_a_plain_loop(trace: Trace, plain: str, block: Block, captures: Tensors) -> MergedSteps:
+def _in_a_plain_loop(trace: Trace, plain: str, block: Batches, captures: Tensors) -> MergedSteps:
     """It raises its errors to the user, so a trial has to show that they are not its own."""
-    graph, count = trace.graph, len(block.batches)
-    steps = merged.in_a_plain_loop(plain, graph, count, len(block.batches[0]))
+    graph, count = trace.graph, len(block.tensors)
+    steps = merged.in_a_plain_loop(plain, graph, count, len(block.tensors[0]))
 
     def run(inputs: Tensors, turns: int = 1) -> Tensors:
         steps.run(block._replace(steps=turns), inputs[count:], [])
         return []
 
-    inputs = block.batches + captures
+    inputs = block.tensors + captures
     if trace.variable_bytes > _MOST_BYTES_COPIED or not can_be_replayed(graph):
         run(inputs, turns=0)  # TensorFlow still places the loop, and looks up its kernels.
     elif error_on_copies(run, graph, inputs):
@@ -86,12 +86,12 @@ def _in_a_plain_loop(trace: Trace, plain: str, block: Block, captures: Tensors) 
 
 
 def _in_a_loop(
-    trace: Trace, executable: Executable, block: Block, captures: Tensors
+    trace: Trace, executable: Executable, block: Batches, captures: Tensors
 ) -> MergedSteps | None:
     prepared = executable.prepared
     if not can_loop(executable):
         return None
-    steps = merged.in_a_loop(executable, len(block.batches), len(block.batches[0]))
+    steps = merged.in_a_loop(executable, len(block.tensors), len(block.tensors[0]))
     plain = trace.plain_step(has_run=True)
     agrees = functools.partial(loop_agrees, steps, prepared, plain, block, captures)
     try:

@@ -6,7 +6,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,12 +13,11 @@ from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._rewrite.lengths.sizes import Axes, Lengths, Size, padded_axes
 from keras_xla_guard._rewrite.templates import Declined
-from keras_xla_guard._runtime.dispatcher import unsized_places
+from keras_xla_guard._runtime.keys import unsized_places
 from keras_xla_guard._runtime.lengths import name_lengths
-from keras_xla_guard._runtime.routes import LeftInputs, StepCall
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._schedule.buckets import Buckets
-from keras_xla_guard._schedule.scheduler import earns_exact_code
+from keras_xla_guard._schedule.policy import earns_exact_code
 from keras_xla_guard._trial.history import Signature
 from keras_xla_guard._trial.whole_step import PlainStep, can_be_replayed
 
@@ -144,18 +142,15 @@ class PaddedTrace(Trace):
                     inputs[place] = tf.slice(inputs[place], [0] * len(shape), shape)
         return super().arguments(device, self._padded(inputs, layout))
 
-    def feeding(self, device: str, call: StepCall) -> StepCall:
+    def feeding(self, device: str, call: FlatCall) -> FlatCall:
         call = super().feeding(device, call)
 
-        def run(inputs: Tensors) -> Any:
+        def run(inputs: Tensors) -> Tensors:
             layout = self._layout(self._signature(inputs))
-            result = call(self._padded(inputs, layout))
-            outputs: Any = result.outputs if isinstance(result, LeftInputs) else result
-            for place, (start, size) in (
-                layout.corners.items() if layout and type(outputs) is list else ()
-            ):
+            outputs = call(self._padded(inputs, layout))
+            for place, (start, size) in layout.corners.items() if layout else ():
                 outputs[place] = tf.raw_ops.Slice(input=outputs[place], begin=start, size=size)
-            return result
+            return outputs
 
         return run
 

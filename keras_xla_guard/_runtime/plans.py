@@ -1,4 +1,4 @@
-"""The variants of one session as functions, and the work that makes them ready."""
+"""The variants of one session as executors, and the work that makes them ready."""
 
 from __future__ import annotations
 
@@ -10,14 +10,20 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_guard._build.executable import Executable
-from keras_xla_guard._build.gates import Kept
-from keras_xla_guard._build.merged import Block, MergedSteps
+from keras_xla_guard._build.gates import Kept, Mark
+from keras_xla_guard._build.merged import Batches, MergedSteps
 from keras_xla_guard._cache import plans as known_plans
 from keras_xla_guard._cache.folder import plans_folder
 from keras_xla_guard._cache.plans import Recall
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._diagnose.target import Target
+from keras_xla_guard._executors import pipelined
+from keras_xla_guard._executors.block import Block
+from keras_xla_guard._executors.compiled import Compiled
+from keras_xla_guard._executors.interface import Executor
+from keras_xla_guard._executors.plain import Plain
+from keras_xla_guard._executors.unsupervised import Unsupervised
 from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
@@ -26,13 +32,20 @@ from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.templates import Declined
 from keras_xla_guard._runtime import families, merging_work, user_errors, work
-from keras_xla_guard._runtime.candidate import Candidate
 from keras_xla_guard._runtime.padded_trace import PaddedTrace
-from keras_xla_guard._runtime.routes import StepCall, unsupervised
 from keras_xla_guard._runtime.step import Call
 from keras_xla_guard._runtime.trace import Planning, Trace
-from keras_xla_guard._schedule.events import Bucketed, Coverage, Planned, Task, Work, WorkDone
-from keras_xla_guard._schedule.state import State, Strategy
+from keras_xla_guard._schedule.messages import (
+    Bucketed,
+    Coverage,
+    Outcome,
+    Planned,
+    Task,
+    Work,
+    WorkDone,
+)
+from keras_xla_guard._schedule.policy import Strategy
+from keras_xla_guard._schedule.state import State
 from keras_xla_guard._schedule.variants import Variant
 from keras_xla_guard._trial.history import RegionHistory, Signature
 from keras_xla_guard._trial.mappings import NO_ROOM_FOR_CODE, has_room_for_code
@@ -43,7 +56,7 @@ from keras_xla_guard._trial.verify import Depth, Occasion, Request
 from keras_xla_guard._trial.whole_step import can_be_replayed, error_on_copies
 
 # The slow part of some work, for any thread. What it returns takes the result in, under the lock.
-Slow = Callable[[], Callable[[], Planned | Bucketed | WorkDone]]
+Slow = Callable[[], Callable[[], Outcome]]
 _OCCASIONS = {Task.SPOT_CHECK: Occasion.SPOT_CHECK, Task.INVESTIGATE: Occasion.HELD_BACK}
 
 
@@ -64,19 +77,21 @@ class Plans:
             # Grappler regroups the arithmetic of the user's function, so a worker that ran that
             # would round its update in another way than one that runs a plan.
             self.planning = work.plan(trace, target, options)
-            self.plain = self.checked_plain
+            self.plain: Executor = self.checked_plain
         else:
-            self.plain = trace.last_rung(target.default_device)
-        self.has_run_plain = False
+            self.plain = plain_executor(trace, trace.last_rung(target.default_device))
+        self._has_run_plain = False
+        self._feeding = functools.partial(trace.feeding, target.default_device)
         # What runs the shapes that have first come when there was no room for code.
-        self.without_code: dict[Signature, StepCall] = {}
+        self.without_code: dict[Signature, Executor] = {}
         self._signatures: set[Signature] = set()
-        self.candidates: dict[Variant, Candidate] = {}
-        self.blocks: dict[Variant, MergedSteps] = {}
+        self.compiled: dict[Variant, Compiled] = {}
+        self._blocks: dict[Variant, MergedSteps] = {}
+        self._pipelined: dict[Compiled, Executor] = {}
         # The only plan, once plain has turned out unable to run a step that asked for XLA.
-        self.stock: Candidate | None = None
+        self.stock: Compiled | None = None
         # The plan whose function runs every step, where a sampler's stream ties them to one.
-        self.pinned: Candidate | None = None
+        self.pinned: Compiled | None = None
         # The trace that takes the steps of rare shapes from now on, if there is one.
         self.padded: PaddedTrace | None = None
         # What keeps the step single, and what has cost only blocks or padding.
@@ -95,22 +110,43 @@ class Plans:
         """Finding out takes an import of the graph."""
         return bool(self._folder) or known_plans.knows(self._trace.architecture)
 
-    def feeding(self, call: StepCall) -> StepCall:
-        return self._trace.feeding(self._target.default_device, call)
+    def executor(self, compiled: Compiled | None, merged: Variant | None) -> Executor:
+        """For the steps of a plan, or else for plain ones. `merged` names their blocks, if any."""
+        single, trace = compiled or self.plain, self._trace
+        self._has_run_plain |= compiled is None
+        if compiled is not None:
+            compiled.build()
+        if merged is not None:
+            blocks = self._blocks[merged]
+            least = merging_work.BATCHES_TO_VERIFY if trace.writes else blocks.size / 2
+            captures = functools.partial(trace.arguments, self._target.default_device)
+            return Block(single, blocks, least, captures)
+        if compiled is None or not pipelined.can_take(compiled):
+            return single
+        new = pipelined.Pipelined(compiled, trace.function.argument_count)
+        return self._pipelined.setdefault(compiled, new)
+
+    def last_rung(self) -> Executor:
+        """Runs steps without the guard's XLA from now on, and goes on with their random streams."""
+        if self.pinned is None or self.stock is not None:
+            return self.plain
+        self.pinned.set_gates(Mark.SUSPENDED, keeps_new_shapes=False)
+        self.pinned.build()
+        return Unsupervised(self.pinned, self.plain)
 
     def arguments(self, inputs: list[Any], for_a_first_trial: bool = False) -> list[Any]:
         return self._trace.arguments(self._target.default_device, inputs, for_a_first_trial)
 
     @functools.cached_property
-    def checked_plain(self) -> FlatCall:
+    def checked_plain(self) -> Executor:
         """The plain step, in which no weight is updated while a check may still fail."""
         if isinstance(self._trace, PaddedTrace):
             return self.plain  # Only the user's own function words its errors.
         assert self.planning is not None
         graph = self.planning.prepared.graph.copy()
         write_after_checks(graph)
-        states = self._trace.stream_states(self._target.default_device)
-        return states.feeding(Function(define(graph, "plain"), optimized=not self.updates_replicas))
+        plain = Function(define(graph, "plain"), optimized=not self.updates_replicas)
+        return Plain(self._trace.feeding(self._target.default_device, plain))
 
     def error_behind(self, cancelled: Exception, inputs: list[Any]) -> Exception:
         """Across devices, an error inside a region's plain form may first cancel a copy, and then
@@ -119,7 +155,7 @@ class Plans:
         trace = self._trace
         if isinstance(trace, PaddedTrace) or not can_be_replayed(trace.graph):
             return cancelled
-        name, count = trace.plain_step(self.has_run_plain).name, len(trace.graph.results)
+        name, count = trace.plain_step(self._has_run_plain).name, len(trace.graph.results)
         plain = tf_internals.function_caller(name, count, not trace.graph.is_as_written)
         with tf_internals.unobserved():
             error = error_on_copies(plain, trace.graph, self.arguments(inputs))
@@ -141,7 +177,7 @@ class Plans:
                 if plain and not error_on_copies(
                     plain, trace.graph, self.arguments(call.inputs, True)
                 ):
-                    self.without_code[signature] = self.feeding(plain)
+                    self.without_code[signature] = Plain(self._feeding(plain))
                     self.faults[NO_ROOM_FOR_CODE] = None
             self._signatures.add(signature)
         return signature in self.without_code
@@ -166,14 +202,14 @@ class Plans:
         if wanted.variant.is_merged:
             assert call.upcoming is not None
             steps = merging_work.BATCHES_TO_VERIFY
-            block = Block(call.upcoming.stack(steps, state.search.block), steps)
-            captures, before = inputs[len(block.batches) :], state.coverage_of(wanted.variant)
+            block = Batches(call.upcoming.stack(steps, state.search.block), steps)
+            captures, before = inputs[len(block.tensors) :], state.coverage_of(wanted.variant)
             return functools.partial(self._merge, wanted, call, block, captures, before)
         depth = Depth.COMPARE if self._options.verify else Depth.COMPILE
         request = Request(
             Depth.NOTE if wanted.task is Task.SURVEY else depth,
             self._options.max_shapes,
-            plain_step=self._trace.plain_step(self.has_run_plain),
+            plain_step=self._trace.plain_step(self._has_run_plain),
             needs_xla=self._needs_xla,
             has_run_plain=bool(kept) or state.usage(call.signature).steps > 0,
             can_replan=self.pinned is None or not state.total.steps,
@@ -197,14 +233,16 @@ class Plans:
         planning = self.planning or work.plan(self._trace, self._target, self._options)
         first_guess, present = families.first_guess(planning.prepared, self._needs_xla)
         self.planning = planning
-        return functools.partial(Planned, first_guess, present, 0.0)
+        return functools.partial(Planned, first_guess, present)
 
     def _pad(self, state: State) -> Callable[[], Bucketed]:
-        seen = state.steps_by_shape
+        seen: dict[Any, int] = state.steps_by_shape
         seen[state.step.shape] += 1
-        compiled = [each for each in seen if state.champion(each).uses_xla]
+        with_code = [each for each in seen if state.champion(each).uses_xla]
         try:
-            self.padded = PaddedTrace(self._trace, seen, state.strategy is Strategy.TIMED, compiled)  # type: ignore[arg-type]
+            self.padded = PaddedTrace(
+                self._trace, seen, state.strategy is Strategy.TIMED, with_code
+            )
         except Declined as reason:
             if len(seen) > 1:
                 self.faults[Finding("not-padded", detail=f"Here {reason}.")] = None
@@ -213,28 +251,28 @@ class Plans:
             self.faults[
                 Finding("not-padded", detail=f"The guard failed at it ({error!r:.200}).")
             ] = None
-        return functools.partial(Bucketed, self.padded is not None, 0.0)
+        return functools.partial(Bucketed, self.padded is not None)
 
-    def candidate(self, variant: Variant) -> Candidate:
-        if variant not in self.candidates:
+    def compile(self, variant: Variant) -> Compiled:
+        if variant not in self.compiled:
             assert self.planning is not None
             tuned = variant if self._options.mode == "auto" else None
             executable = work.build(self.planning, tuned, self.recall.entry, self._needs_xla)
-            self.candidates[variant] = Candidate(executable)
-        return self.candidates[variant]
+            self.compiled[variant] = Compiled(executable, self._feeding)
+        return self.compiled[variant]
 
     def _verify(self, wanted: Work, snapshot: Snapshot, request: Request) -> Callable[[], WorkDone]:
-        candidate = self.candidate(wanted.variant)
-        before = candidate.executable
+        compiled = self.compile(wanted.variant)
+        before = compiled.executable
         is_reused = work.has_verified_code(before, request)
         if wanted.task is Task.REUSE and not is_reused:
-            return functools.partial(WorkDone, None, 0.0)
-        unchanged = functools.partial(WorkDone, candidate.coverage, 0.0)
+            return functools.partial(WorkDone, None)
+        unchanged = functools.partial(WorkDone, compiled.coverage)
         if not before.regions:
             return unchanged
         if wanted.task in (Task.PREPARE, Task.REUSE):
             self._tell(wanted, is_reused)
-        request = dataclasses.replace(request, history=candidate.history)
+        request = dataclasses.replace(request, history=compiled.history)
         try:
             executable, verdict = work.make_ready(
                 before, wanted.variant, snapshot, request, self.recall
@@ -243,32 +281,34 @@ class Plans:
             return unchanged
 
         def absorb() -> WorkDone:
-            candidate.absorb(executable, verdict, snapshot.signature)
+            mended = compiled if executable is before else compiled.successor(executable)
+            mended.absorb(verdict, snapshot.signature)
+            self.compiled[wanted.variant] = mended
+            if self.pinned is compiled:
+                self.pinned = mended
             if executable.policy.is_stock:
-                self.stock = candidate
-                self.plain = unsupervised(self.feeding(candidate.call()), self.plain)
-            return WorkDone(
-                candidate.coverage, 0.0, verdict.plain_seconds, executable is not before
-            )
+                mended.build()
+                self.stock, self.plain = mended, Unsupervised(mended, self.plain)
+            return WorkDone(mended.coverage, verdict.plain_seconds, executable is not before)
 
         return absorb
 
     def _merge(
-        self, wanted: Work, call: Call, block: Block, captures: list[Any], before: Coverage
+        self, wanted: Work, call: Call, block: Batches, captures: list[Any], before: Coverage
     ) -> Callable[[], WorkDone]:
         variant, trace, steps = wanted.variant, self._trace, None
-        candidate = self.candidate(variant.single) if variant.uses_xla else None
-        executable = candidate.executable if candidate else None
-        is_tried = candidate is None or candidate.coverage.runs(call.signature)
+        compiled = self.compile(variant.single) if variant.uses_xla else None
+        executable = compiled.executable if compiled else None
+        is_tried = compiled is None or compiled.coverage.runs(call.signature)
         if (
             executable
             and not is_tried
             and merging_work.needs_single_steps_first(trace, executable, block)
         ):
-            return functools.partial(WorkDone, before, 0.0)
+            return functools.partial(WorkDone, before)
         if executable and trace.writes and not has_room_for_code(self._target.default_device):
             refused = before._replace(refused=before.refused | {call.signature})
-            return functools.partial(WorkDone, refused, 0.0)
+            return functools.partial(WorkDone, refused)
         try:
             self.why_single = merging_work.why_single(trace)
             if (
@@ -280,23 +320,23 @@ class Plans:
             if not self.why_single:
                 steps = merging_work.merge(trace, executable, block, captures)
         except Inconclusive:
-            return functools.partial(WorkDone, before, 0.0)
+            return functools.partial(WorkDone, before)
         except Exception as error:
             let_through(error)
             self.faults[fault_finding(error)] = None
         if steps is None:
-            return functools.partial(WorkDone, Coverage(is_closed=True), 0.0)
-        self.blocks[variant] = steps
+            return functools.partial(WorkDone, Coverage(is_closed=True))
+        self._blocks[variant] = steps
         if executable is not None:
             loops = _loop_names(executable)
             self.recall.update(lambda entry: entry.with_code(variant, call.signature, loops))
-        return functools.partial(WorkDone, Coverage(ready=frozenset([call.signature])), 0.0)
+        return functools.partial(WorkDone, Coverage(ready=frozenset([call.signature])))
 
     def padding(self, variant: Variant) -> list[Finding]:
-        candidate = self.candidates.get(variant.single)
-        if not (isinstance(self._trace, PaddedTrace) and candidate and candidate.coverage.ready):
+        compiled = self.compiled.get(variant.single)
+        if not (isinstance(self._trace, PaddedTrace) and compiled and compiled.coverage.ready):
             return []
-        buckets = sorted(list(each[0]) for each in candidate.coverage.ready if each)  # type: ignore[index]
+        buckets = sorted(list(each[0]) for each in compiled.coverage.ready if each)  # type: ignore[index]
         return [
             Finding(
                 "lengths-padded", detail=f"Buckets: {', '.join(map(str, buckets))}." * bool(buckets)
@@ -305,11 +345,18 @@ class Plans:
 
     def history_of(self, variant: Variant) -> dict[Any, RegionHistory]:
         """For a report. A loop is verified on its own, and then stands for its one region."""
-        candidate = self.candidates[variant.single]
-        if variant.is_merged and not any(each.approved for each in candidate.history.values()):
+        compiled = self.compiled[variant.single]
+        if variant.is_merged and not any(each.approved for each in compiled.history.values()):
             approved = RegionHistory(approved=frozenset([merging_work.KEY_OF_A_LOOP]))
-            return dict.fromkeys(candidate.executable.regions.values(), approved)
-        return dict(candidate.history)
+            return dict.fromkeys(compiled.executable.regions.values(), approved)
+        return dict(compiled.history)
+
+
+def plain_executor(trace: Trace, call: FlatCall) -> Plain:
+    """An error of the user's own function is never the guard's, and its message says so."""
+    if call is not trace.function.call:
+        return Plain(call)
+    return Plain(call, lambda e: user_errors.note_error_of_plain_step(e, lambda: trace.graph))
 
 
 def _loop_names(executable: Executable) -> list[str]:

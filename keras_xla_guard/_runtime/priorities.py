@@ -13,12 +13,12 @@ from keras_xla_guard._compat.function_hooks import Role
 from keras_xla_guard._graph.evaluate import byte_size
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding
-from keras_xla_guard._runtime.dispatcher import unsized_places
+from keras_xla_guard._runtime.keys import unsized_places
 from keras_xla_guard._runtime.step import Step, Unguarded
 from keras_xla_guard._runtime.summary import Summary
 from keras_xla_guard._runtime.trace import Trace
-from keras_xla_guard._schedule.events import Priority
-from keras_xla_guard._schedule.scheduler import is_due_at_sight
+from keras_xla_guard._schedule.messages import Priority
+from keras_xla_guard._schedule.policy import is_due_at_sight
 from keras_xla_guard._trial.verify import shape_limit
 
 # A batch this many times as large as any before may fit only under XLA.

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Collection, MutableSequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._compat.function_hooks import Role
+from keras_xla_guard._executors.interface import Upcoming
 from keras_xla_guard._graph.evaluate import byte_size
 from keras_xla_guard._report.functions import FunctionReport, StepKind
+from keras_xla_guard._report.time_spent import Account
 from keras_xla_guard._runtime.merging_work import BATCHES_TO_VERIFY
 from keras_xla_guard._runtime.trace import Trace
-from keras_xla_guard._schedule.events import Outlook, Priority
+from keras_xla_guard._schedule.messages import Outlook, Priority
 from keras_xla_guard._trial.history import Signature
 
 # The batches of a block are all in memory at once.
@@ -42,6 +44,7 @@ class Step:
     outlook: Callable[[], Outlook] = Outlook
     # Whether a message has to start a new line, since a progress bar is on the present one.
     start_new_line: Callable[[], bool] = bool
+    account: Account = dataclasses.field(default_factory=Account)
 
     @property
     def has_gradients(self) -> bool:
@@ -51,22 +54,6 @@ class Step:
     def blank_report(self, role: Role = Role.WHOLE) -> FunctionReport:
         name = self.name if role is Role.WHOLE else f"{self.name} ({role.value})"
         return FunctionReport(name, is_users_function=self.kind is StepKind.FUNCTION)
-
-
-class Upcoming(NamedTuple):
-    """The steps of an epoch that nothing watches, from the present one on."""
-
-    steps: int
-    # How many of them in a row, up to a limit, have the present one's shapes.
-    count_alike: Callable[[int], int]
-    # The arguments of that many, stacked, with room for as many as the second number says.
-    stack: Callable[[int, int], list[tf.Tensor]]
-    # The arguments of the one at that distance, or None if the trace's turn ends before it.
-    arguments: Callable[[int], list[tf.Tensor] | None]
-    # As in `Block`.
-    loss: int | None
-    # Gets the results of the steps that are made.
-    results: MutableSequence[Any]
 
 
 class Call(NamedTuple):

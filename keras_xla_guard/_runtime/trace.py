@@ -33,7 +33,6 @@ from keras_xla_guard._options import Options
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._report.findings import Finding, FindingError
 from keras_xla_guard._rewrite.prepare import Prepared, prepare
-from keras_xla_guard._runtime.routes import StepCall
 from keras_xla_guard._trace.implementations import Selector
 from keras_xla_guard._trace.importer import import_graph
 from keras_xla_guard._trace.scan import scan
@@ -187,7 +186,7 @@ class Trace:
         """What the graph takes, for a call with `inputs`."""
         return self.stream_states(device).after(inputs)
 
-    def feeding(self, device: str, call: StepCall) -> StepCall:
+    def feeding(self, device: str, call: FlatCall) -> FlatCall:
         """`call`, which takes and gives what the graph does, as a function of the step's inputs."""
         return self.stream_states(device).feeding(call)
 

@@ -78,11 +78,15 @@ class CostModel:
         seconds = single - min(self.call_seconds, _MOST_SHARE_OF_A_CALL * single)
         return seconds if self.writes else min(seconds, _LEFT_SIDE_BY_SIDE * single)
 
+    def is_arithmetic(self, seconds: float) -> bool:
+        """Whether a plain step of that length is mostly a CPU's products and convolutions."""
+        is_heavy = self.has_convolutions or seconds > _SECONDS_PER_SMALL_OP * self.ops
+        return is_heavy and self.is_on_a_cpu and not self.has_loops
+
     def xla_seconds(self, plain: float, is_merged: bool) -> float:
         """What a plain step of that many seconds will take in XLA, merged or single as it is."""
         work = plain if is_merged else plain - min(self.call_seconds, _MOST_SHARE_OF_A_CALL * plain)
-        is_arithmetic = self.has_convolutions or work > _SECONDS_PER_SMALL_OP * self.ops
-        gains_little = is_arithmetic and self.is_on_a_cpu and not self.has_loops
+        gains_little = self.is_arithmetic(work)
         return plain - work + work * (_LEFT_OF_LARGE_OPS if gains_little else _LEFT_OF_SMALL_OPS)
 
     def saving_of_a_try(self, seconds: float, is_merged: bool) -> float:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from keras_xla_guard._schedule.ledger import Ledger
-from keras_xla_guard._schedule.scheduler import STEPS_THAT_PAY
-from keras_xla_guard._schedule.state import Strategy
+from keras_xla_guard._schedule import policy
+from keras_xla_guard._schedule.policy import Strategy
 
 # For each layer: the Python of an eager call, which a trace saves, and tracing and setting it up.
 _EAGER_SECONDS_PER_LAYER, _TRACING_SECONDS_PER_LAYER = 3e-4, 0.012
@@ -37,20 +36,19 @@ class EagerCalls:
         """It calls the model for each token, and its trace holds the model twice."""
         return cls(_SECONDS_TO_CONVERT_A_SEARCH + 2 * _TRACING_SECONDS_PER_LAYER * layers, math.inf)
 
-    def record(self, seconds: float, ledger: Ledger) -> None:
+    def record(self, seconds: float) -> None:
         self.calls += 1
         self.forgone += min(seconds, self.most_saved)
-        ledger.unguarded += seconds
 
-    def have_earned_a_trace(self, ledger: Ledger, strategy: Strategy, age: float) -> bool:
+    def have_earned_a_trace(self, strategy: Strategy, age: float) -> bool:
         """`age` is that of the script, whose whole time the promise is about."""
         if strategy is not Strategy.TIMED:
-            least = 1 if strategy is Strategy.MOST_XLA else STEPS_THAT_PAY
+            least = 1 if strategy is Strategy.MOST_XLA else policy.STEPS_THAT_PAY
             return self.calls >= least * self.patience
-        cost = self.cost
         # Calls that have gone on for a while tend to go on as long again.
-        return self.forgone >= cost * self.patience and ledger.can_afford(
-            cost, max(age - ledger.unguarded, 0)
+        cost = self.cost * self.patience
+        return self.forgone >= cost and policy.can_bear(
+            cost, policy.Length(age), policy.FACTOR_FOR_A_LIKELY_GAIN
         )
 
     def start_again(self, was_in_vain: bool = False) -> None:

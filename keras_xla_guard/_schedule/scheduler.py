@@ -1,92 +1,55 @@
-"""`advance`: takes an event into the state, and returns the work that is due, if any."""
+"""Takes what happens to a trace's steps into its state, and says what work is due.
+
+Nothing here reads a clock or needs TensorFlow, so recorded jobs can be replayed to it.
+"""
 
 from __future__ import annotations
 
-from keras_xla_guard._schedule import bets
+from collections.abc import Sequence
+
+from keras_xla_guard._schedule import challengers, policy
 from keras_xla_guard._schedule.backoff import Backoff
-from keras_xla_guard._schedule.events import (
-    BatchRefused,
+from keras_xla_guard._schedule.messages import (
     Bucketed,
     Coverage,
-    Event,
-    HeldBack,
-    InputsKept,
-    Interrupted,
-    JobEnded,
     KeptShape,
+    Outcome,
     Planned,
     Priority,
-    Recalled,
     StepBegins,
-    StepsRan,
-    StepTimed,
     Task,
     Work,
     WorkDone,
 )
+from keras_xla_guard._schedule.orders import steps_to_spot_check
+from keras_xla_guard._schedule.policy import Strategy
 from keras_xla_guard._schedule.race import MARGIN, Race
-from keras_xla_guard._schedule.routes import steps_to_spot_check
-from keras_xla_guard._schedule.state import State, Strategy
+from keras_xla_guard._schedule.state import State
 from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN, Shape, Variant
 
-# Where no clock may decide, this many steps are taken to pay for a compilation.
-STEPS_THAT_PAY = 500
-# `mode="xla"` compiles this many shapes at first sight, and later ones when they recur.
-_SHAPES_AT_FIRST_SIGHT = 8
-_TIMES_BEFORE_A_BET = 2
+_TIMES_BEFORE_A_CHALLENGE = 2
 # A step that is held back is right all the same. So where trials take longer, it must recur before
 # several are spent on finding its cause.
 _SECONDS_OF_A_QUICK_TRIAL = 0.5
 
 
-def advance(state: State, event: Event) -> Work | None:
-    """After work that has held a step up, that same step is to begin again."""
-    work = None
-    match event:
-        case StepBegins():
-            work = _begin_step(state, event)
-        case HeldBack():
-            work = _hold_back(state, event)
-        case InputsKept():
-            work = _look_at_kept_inputs(state, event)
-        case StepsRan():
-            _count(state, event)
-        case StepTimed():
-            _take_time(state, event)
-        case BatchRefused():
-            state.held_back, state.investigations = Backoff(), Backoff()
-        case Planned():
-            _charge(state, event.seconds)
-            state.learn(first_guess=event.first_guess, families=event.families)
-            state.is_planned = True
-        case Bucketed():
-            _charge(state, event.seconds)
-            state.may_pad, state.is_bucketed = False, event.is_possible
-        case WorkDone():
-            _finish_work(state, event)
-        case Interrupted():
-            _stake(state, 0.0)
-            state.work = state.last_attempt = None
-        case Recalled():
-            state.search = event.search
-        case JobEnded():
-            state.has_ended = True
-    if work is not None:
-        needs_a_plan = work.variant.uses_xla and not state.is_planned and work.task is not Task.PAD
-        work = work._replace(task=Task.PLAN) if needs_a_plan else work
-        state.work, state.work_shape = work, state.step.shape
+def start(state: State, work: Work) -> Work:
+    """Returns what is under way from now on. Any work in XLA needs a plan first."""
+    if work.variant.uses_xla and not state.is_planned and work.task is not Task.PAD:
+        work = work._replace(task=Task.PLAN)
+    state.work, state.work_shape = work, state.step.shape
     return work
 
 
-def is_due_at_sight(sightings: int, compiled: int) -> bool:
-    """For `mode="xla"`, with that many shapes `compiled` already."""
-    return sightings > 1 or compiled < _SHAPES_AT_FIRST_SIGHT
+def interrupt(state: State) -> None:
+    """Ctrl-C or a time limit has cut the work short."""
+    state.work = state.last_attempt = None
 
 
-def _begin_step(state: State, step: StepBegins) -> Work | None:
+def begin_step(state: State, step: StepBegins) -> Work | None:
+    """After work that has held a step up, that same step is to begin again."""
     if state.start is None:
         state.start = step.now
-        state.ledger.unguarded += state.costs.tracing_seconds
     if step.outlook.job != state.step.outlook.job:
         state.steps_in_job = state.room_in_a_block = 0
     state.step, state.has_ended = step, False
@@ -113,9 +76,9 @@ def _begin_step(state: State, step: StepBegins) -> Work | None:
     )
     if is_checkable and steps_to_spot_check(state, champion) == 0:
         return Work(Task.SPOT_CHECK, champion)
-    is_measured = len(state.total.times) >= _TIMES_BEFORE_A_BET or _is_slow(state)
+    is_measured = len(state.total.times) >= _TIMES_BEFORE_A_CHALLENGE or _is_slow(state)
     if state.strategy is Strategy.TIMED and is_measured and state.plain_can_run:
-        return _place_a_bet(state)
+        return _challenge(state)
     return None
 
 
@@ -130,16 +93,11 @@ def _is_time_to_pad(state: State) -> bool:
         is_foreseen = step.outlook.has_a_short_batch and state.costs.is_on_a_cpu and not steps
         rows: set[Shape] = {tuple(each[1:] for each in shape) for shape in shapes}  # type: ignore[attr-defined]
         return is_foreseen or len(rows) > 1 or len(shapes) > 2
-    if len(shapes) < _SHAPES_AT_FIRST_SIGHT:
+    if len(shapes) < policy.SHAPES_AT_FIRST_SIGHT:
         return False
     if state.strategy is Strategy.COUNTED:
-        return max(step.outlook.steps_sure, steps) >= STEPS_THAT_PAY
-    return bets.on_buckets(state) is not None
-
-
-def earns_exact_code(steps: int, of_all: int) -> bool:
-    """Whether a shape that has been padded for that many steps is common enough to stop that."""
-    return steps >= STEPS_THAT_PAY and steps >= of_all / _SHAPES_AT_FIRST_SIGHT
+        return policy.is_due_by_count(max(step.outlook.steps_sure, steps))
+    return challengers.is_padding_due(state)
 
 
 def _is_slow(state: State) -> bool:
@@ -183,56 +141,54 @@ def _is_first_attempt_in_this_step(state: State, variant: Variant) -> bool:
 
 def _is_due(state: State, sightings: int, compiled: int, frequency: float) -> bool:
     if state.strategy is Strategy.MOST_XLA:
-        return is_due_at_sight(sightings, compiled)
+        return policy.is_due_at_sight(sightings, compiled)
     if state.step.priority is Priority.NOW or not state.plain_can_run:
         return True
     steps = max(state.step.outlook.steps_sure, state.total.steps)
-    return state.strategy is Strategy.COUNTED and frequency * steps >= STEPS_THAT_PAY
+    return state.strategy is Strategy.COUNTED and policy.is_due_by_count(frequency * steps)
 
 
-def _place_a_bet(state: State) -> Work | None:
+def _challenge(state: State) -> Work | None:
     step = state.step
-    for bet in bets.worthwhile(state):
-        if bet.variant.is_merged and not step.room_in_a_block:
+    for variant, task, _ in challengers.due(state):
+        if variant.is_merged and not step.room_in_a_block:
             return None  # A block is verified on its own batches, so this waits for them.
-        needs_a_plan = bet.variant.uses_xla and not state.is_planned
-        if not (needs_a_plan or _is_first_attempt_in_this_step(state, bet.variant)):
+        needs_a_plan = variant.uses_xla and not state.is_planned
+        if not (needs_a_plan or _is_first_attempt_in_this_step(state, variant)):
             continue
-        if bet.task is None:
-            has_gates = state.coverage_of(bet.variant).has_gates
+        if task is None:
+            has_gates = state.coverage_of(variant).has_gates
             shape = None if has_gates and state.frequency(step.shape) < 0.5 else step.shape
-            state.race = Race(state.champion(step.shape), bet.variant, shape)
+            state.race = Race(state.champion(step.shape), variant, shape)
             return None
-        if bet.variant.is_merged:
-            state.learn(block=bets.block_size(state))
-        _stake(state, bet.stake)
-        return Work(bet.task, bet.variant, bet.is_beside_steps)
+        if variant.is_merged:
+            state.learn(block=challengers.block_size(state))
+        return Work(task, variant, challengers.is_prepared_beside_steps(state, variant))
     return None
 
 
-def _stake(state: State, stake: float) -> None:
-    """It counts as lost at once, so that another trace cannot stake the same seconds."""
-    state.ledger.lost += stake - state.stake
-    state.stake = stake
-
-
-def _charge(state: State, seconds: float) -> Work:
-    """Replaces the stake of the work that has ended by its cost, and returns that work."""
-    work, ledger, state.work = state.work, state.ledger, None
+def finish(state: State, outcome: Outcome, seconds: float) -> None:
+    """Ends the work that is under way, which has taken that long."""
+    work, state.work = state.work, None
     assert work is not None
-    is_asked_for = state.script_uses_xla and state.step.priority is Priority.NOW
-    delay = state.costs.delay(seconds) if work.is_beside_steps else seconds
-    ledger.waited += 0.0 if work.is_beside_steps else seconds
-    ledger.lost += delay * (not is_asked_for) - state.stake
-    state.stake = 0.0
-    state.paid += delay * (work.task in (Task.PLAN, Task.SURVEY))
+    if not (state.script_uses_xla and state.step.priority is Priority.NOW):
+        state.saved_seconds -= state.costs.delay(seconds) if work.is_beside_steps else seconds
+    if work.task in (Task.PLAN, Task.SURVEY):
+        state.planning_seconds += seconds
     if work.task is not Task.SPOT_CHECK:
         state.start_up_seconds += seconds
-    return work
+    match outcome:
+        case Planned():
+            state.learn(first_guess=outcome.first_guess, families=outcome.families)
+            state.is_planned = True
+        case Bucketed():
+            state.may_pad, state.is_bucketed = False, outcome.is_possible
+        case WorkDone():
+            _take_coverage(state, work, outcome, seconds)
 
 
-def _finish_work(state: State, done: WorkDone) -> None:
-    work, search = _charge(state, done.seconds), state.search
+def _take_coverage(state: State, work: Work, done: WorkDone, seconds: float) -> None:
+    search = state.search
     variant, coverage = work.variant, done.coverage
     if coverage is None:
         state.learn(compiled={})
@@ -240,56 +196,56 @@ def _finish_work(state: State, done: WorkDone) -> None:
     if done.is_new_plan or (coverage.is_closed and not coverage.ready):
         state.coverage.pop(variant.merged, None)
         state.learn(unusable=search.unusable - {variant.merged})
-        state.held_back, state.investigations = Backoff(), Backoff()
+        forgive(state)
     state.coverage[variant] = coverage
     if coverage.is_closed and not coverage.ready:
         state.learn(unusable=state.search.unusable | {variant})
     if work.task is Task.SPOT_CHECK:
         # The single steps of a block that has failed may be just as wrong.
         is_suspicious = coverage.is_under_suspicion or (variant.is_merged and not coverage.ready)
-        state.spot_checks.record(state.total.steps, done.seconds, is_suspicious)
+        state.spot_checks.record(state.total.steps, seconds, is_suspicious)
     elif work.task in (Task.PREPARE, Task.REUSE) and variant.uses_xla:
-        _note_compilation(state, work, done)
+        _note_compilation(state, work, done, seconds)
 
 
-def _note_compilation(state: State, work: Work, done: WorkDone) -> None:
-    variant, state.paid = work.variant, 0.0
+def _note_compilation(state: State, work: Work, done: WorkDone, seconds: float) -> None:
+    variant, state.planning_seconds = work.variant, 0.0
     state.plain_seconds = max(done.plain_seconds - state.costs.set_up_seconds, 0)
     state.spot_checks.expect(state.plain_seconds)
     was_at_hand = state.work_shape in state.search.compiled.get(variant, ())
     is_compiled = state.costs.compiles_blocks or not variant.is_merged
     if done.coverage and done.coverage.ready and is_compiled and not was_at_hand:
-        state.compiling_seconds = done.seconds
+        state.compiling_seconds = seconds
 
 
-def _count(state: State, ran: StepsRan) -> None:
-    ledger, search = state.ledger, state.search
-    for usage in (state.total, state.usage(ran.shape)):
-        usage.steps += ran.steps
-    state.steps_in_job += ran.steps
-    ledger.steps[state.architecture] += ran.steps
+def count(state: State, variant: Variant, shape: Shape, steps: int) -> None:
+    search = state.search
+    for usage in (state.total, state.usage(shape)):
+        usage.steps += steps
+    state.steps_in_job += steps
     unguarded = (search.first_guess if state.script_uses_xla else None) or PLAIN
-    seconds = ran.steps * state.seconds(ran.variant, ran.shape)
-    ratio = search.ratio(unguarded, ran.variant) or 1.0
-    ledger.unguarded += seconds * ratio
-    ledger.saved += seconds * (ratio - 1)
+    ratio = search.ratio(unguarded, variant) or 1.0
+    state.saved_seconds += steps * state.seconds(variant, shape) * (ratio - 1)
 
 
-def _take_time(state: State, timed: StepTimed) -> None:
-    seconds, costs, race = timed.seconds, state.costs, state.race
-    if timed.variant not in state.has_been_set_up:
-        state.has_been_set_up.add(timed.variant)
+def take_time(
+    state: State, variant: Variant, shape: Shape, seconds: float, waited: float = 0.0
+) -> None:
+    """`waited` is the wait for the step's batch. For a block, both are for each of its steps."""
+    race = state.race
+    if variant not in state.has_been_set_up:
+        state.has_been_set_up.add(variant)
         # A first call also sets its function up, so it counts only if it took far longer.
-        if seconds < 2 * costs.compiling_seconds:
+        if seconds < 2 * state.costs.compiling_seconds:
             return
-    if race is not None and race.is_for(timed.shape):
+    if race is not None and race.is_for(shape):
         # With the wait for batches, which single steps can overlap with their work.
-        race.record(timed.variant, seconds + timed.waited)
+        race.record(variant, seconds + waited)
         _end_race_if_clear(state, race)
-    if race is None or timed.variant != race.challenger:
-        for usage in (state.total, state.usage(timed.shape)):
+    if race is None or variant != race.challenger:
+        for usage in (state.total, state.usage(shape)):
             usage.timed += race is None
-            usage.times.append((timed.variant, seconds))
+            usage.times.append((variant, seconds))
 
 
 def _go_on_racing(state: State, race: Race) -> None:
@@ -312,34 +268,45 @@ def _end_race_if_clear(state: State, race: Race) -> None:
         state.race, state.has_raced = None, True
 
 
-def _hold_back(state: State, event: HeldBack) -> Work | None:
+def forgive(state: State) -> None:
+    """Forgets the steps that were held back, once the plan is new or plain has refused one too."""
+    state.held_back, state.investigations = Backoff(), Backoff()
+
+
+def hold_back(state: State, variant: Variant, is_not_finite: bool) -> Work | None:
+    """A check inside XLA has failed. An input check is meant to do so now and then, but a NaN is
+    not.
+    """
     state.held_back.record(state.total.steps)
     if state.race is not None and state.held_back.is_frequent:
         state.race = None
-    if event.variant.is_merged and state.held_back.is_frequent:
+    if variant.is_merged and state.held_back.is_frequent:
         # Only single steps can be looked into, and mended by the ladder.
-        state.coverage[event.variant] = Coverage(is_closed=True)
+        state.coverage[variant] = Coverage(is_closed=True)
     is_costly = state.strategy is Strategy.TIMED and state.plain_seconds > _SECONDS_OF_A_QUICK_TRIAL
-    is_odd = (event.is_not_finite and not is_costly) or state.held_back.is_frequent
-    can_look = state.checks_results and state.work is None and not event.variant.is_merged
+    is_odd = (is_not_finite and not is_costly) or state.held_back.is_frequent
+    can_look = state.checks_results and state.work is None and not variant.is_merged
     if is_odd and can_look and state.investigations.grants():
-        return Work(Task.INVESTIGATE, event.variant)
+        return Work(Task.INVESTIGATE, variant)
     return None
 
 
-def _look_at_kept_inputs(state: State, event: InputsKept) -> Work | None:
+def look_at_kept_inputs(
+    state: State, variant: Variant, new: Sequence[KeptShape], has_samples: bool = False
+) -> Work | None:
+    """Gates have kept some regions' inputs: of `new` shapes, or as samples for a spot check."""
     if state.work is not None:
         return None
-    if event.has_samples:
-        return Work(Task.SPOT_CHECK, event.variant)
+    if has_samples:
+        return Work(Task.SPOT_CHECK, variant)
     is_timed = state.strategy is Strategy.TIMED and state.step.priority is not Priority.NOW
     is_beside_steps = is_timed and state.step.fits_beside_steps and state.plain_can_run
-    due = [each for each in event.new if _earns_a_trial(state, event.variant, each)]
-    due = [each for each in due if state.usage(each.shape).attempts[event.variant].grants()]
-    to_survey = [each for each in event.new if each.wants_a_survey and not state.has_one_plan]
+    due = [each for each in new if _earns_a_trial(state, variant, each)]
+    due = [each for each in due if state.usage(each.shape).attempts[variant].grants()]
+    to_survey = [each for each in new if each.wants_a_survey and not state.has_one_plan]
     if due or to_survey:
         task, shapes = Task.PREPARE if due else Task.SURVEY, due or to_survey
-        return Work(task, event.variant, is_beside_steps, tuple(each.shape for each in shapes))
+        return Work(task, variant, is_beside_steps, tuple(each.shape for each in shapes))
     if state.strategy is not Strategy.MOST_XLA:
         state.kept_in_vain.record(state.total.steps)
         state.steps_not_kept += state.kept_in_vain.steps_to_wait(state.total.steps + 1)
@@ -348,16 +315,18 @@ def _look_at_kept_inputs(state: State, event: InputsKept) -> Work | None:
 
 def _earns_a_trial(state: State, variant: Variant, kept: KeptShape) -> bool:
     usage = state.usage(kept.shape)
-    usage.steps, usage.is_a_regions = usage.steps + 1, True
+    usage.steps, usage.belongs_to_a_region = usage.steps + 1, True
     watched = max(state.total.steps - state.steps_not_kept, usage.steps)
     frequency = usage.steps / watched if usage.steps > 1 else 0.0
     if state.strategy is Strategy.MOST_XLA:
         # The step's shapes may have come once before the plan had gates to keep anything.
         has_come_back = state.usage(state.step.shape).steps == 2
-        return has_come_back or is_due_at_sight(usage.steps, kept.compiled)
+        return has_come_back or policy.is_due_at_sight(usage.steps, kept.compiled)
     # What has paid for a plan has paid for each region's first shape.
     if not kept.compiled or not state.plain_can_run:
         return True
     if state.strategy is Strategy.COUNTED:
-        return frequency * max(state.step.outlook.steps_sure, state.total.steps) >= STEPS_THAT_PAY
-    return state.race is None and bets.on_a_kept_shape(state, variant, frequency) is not None
+        return policy.is_due_by_count(
+            frequency * max(state.step.outlook.steps_sure, state.total.steps)
+        )
+    return state.race is None and challengers.is_kept_shape_due(state, variant, frequency)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.functions import Timing
-from keras_xla_guard._schedule.bets import LEAST_SAVING
-from keras_xla_guard._schedule.events import Task
-from keras_xla_guard._schedule.state import State, Strategy
+from keras_xla_guard._schedule.challengers import LEAST_SAVING
+from keras_xla_guard._schedule.messages import Task
+from keras_xla_guard._schedule.policy import Strategy
+from keras_xla_guard._schedule.state import State
 from keras_xla_guard._schedule.variants import PLAIN
 
 # Single steps that cost a job less than this are not worth a finding.

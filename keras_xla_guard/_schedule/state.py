@@ -1,17 +1,16 @@
-"""All that the scheduler knows of one trace. Routes and reports are functions of it."""
+"""All that the scheduler knows of one trace. Orders and reports are functions of it."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import enum
 import statistics
 from collections.abc import Hashable
 
 from keras_xla_guard._schedule.backoff import Backoff
 from keras_xla_guard._schedule.costs import CostModel
-from keras_xla_guard._schedule.events import Coverage, StepBegins, Work
-from keras_xla_guard._schedule.ledger import Ledger
+from keras_xla_guard._schedule.messages import Coverage, StepBegins, Work
+from keras_xla_guard._schedule.policy import Strategy
 from keras_xla_guard._schedule.race import Race
 from keras_xla_guard._schedule.spot_checks import SpotChecks
 from keras_xla_guard._schedule.variants import PLAIN, Search, Shape, Variant
@@ -21,14 +20,6 @@ _RECENT_TIMES = 9
 _NOT_BUILT = Coverage(surveyed=frozenset())
 
 
-class Strategy(enum.Enum):
-    # As much XLA as is correct, from the first step.
-    MOST_XLA = enum.auto()
-    # The first guess, by counting steps alone, so that every run and worker rounds alike.
-    COUNTED = enum.auto()
-    TIMED = enum.auto()
-
-
 @dataclasses.dataclass
 class Usage:
     """The steps of one shape, or of all."""
@@ -36,7 +27,7 @@ class Usage:
     steps: int = 0
     timed: int = 0
     # True for the shape of one region behind a gate, and not of a whole step.
-    is_a_regions: bool = False
+    belongs_to_a_region: bool = False
     times: collections.deque[tuple[Variant, float]] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_RECENT_TIMES)
     )
@@ -49,9 +40,6 @@ class Usage:
 class State:
     strategy: Strategy
     costs: CostModel
-    ledger: Ledger
-    # The same for the traces of all folds.
-    architecture: str = ""
     search: Search = dataclasses.field(default_factory=Search)
     # Whether the script runs this step in XLA when it is not guarded.
     script_uses_xla: bool = False
@@ -64,12 +52,9 @@ class State:
 
     is_planned: bool = False
     coverage: dict[Variant, Coverage] = dataclasses.field(default_factory=dict)
-    # What is under way: the work with its shape and what it was charged, or else a race.
+    # What is under way: the work with its shape, or else a race.
     work: Work | None = None
     work_shape: Shape = ()
-    stake: float = 0.0
-    # What planning and surveys have cost, which is part of the first bet on XLA.
-    paid: float = 0.0
     # The variant and the number of the latest step for which work was wished.
     last_attempt: tuple[Variant, int] | None = None
     race: Race | None = None
@@ -90,6 +75,10 @@ class State:
     start_up_seconds: float = 0.0
     compiling_seconds: float = 0.0
     plain_seconds: float = 0.0
+    # Planning and surveys since the latest compilation, which are the first part of the next.
+    planning_seconds: float = 0.0
+    # An estimate of what the steps have gained over the unguarded script, less the guard's work.
+    saved_seconds: float = 0.0
 
     spot_checks: SpotChecks = dataclasses.field(default_factory=SpotChecks)
     # Pauses XLA after steps that were held back, and spaces out the search for their cause.
@@ -108,7 +97,11 @@ class State:
 
     @property
     def steps_by_shape(self) -> dict[Shape, int]:
-        return {shape: each.steps for shape, each in self.by_shape.items() if not each.is_a_regions}
+        return {
+            shape: each.steps
+            for shape, each in self.by_shape.items()
+            if not each.belongs_to_a_region
+        }
 
     def coverage_of(self, variant: Variant) -> Coverage:
         return self.coverage.get(variant, _NOT_BUILT)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -29,7 +29,6 @@ _STRIDE = 256
 _PHILOX = 1
 # The place in the stream, `seed2` and `seed`. The first two are Philox's counter, the last its key.
 _STATE_SHAPE = (3,)
-Result = TypeVar("Result")
 
 
 class Stream(NamedTuple):
@@ -114,9 +113,7 @@ class StreamStates:
             _start(handle, stream)
         self._generation = kernel_generation() if self._seeded else 0
 
-    def feeding(
-        self, call: Callable[[list[tf.Tensor]], Result]
-    ) -> Callable[[list[tf.Tensor]], Result]:
+    def feeding(self, call: tf_internals.FlatCall) -> tf_internals.FlatCall:
         """`call`, as a function of the step's own inputs."""
         return (lambda inputs: call(self.after(inputs))) if self.handles else call
 

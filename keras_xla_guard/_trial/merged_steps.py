@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_xla_guard._build.merged import Block, MergedSteps, Tensors
+from keras_xla_guard._build.merged import Batches, MergedSteps, Tensors
 from keras_xla_guard._rewrite.prepare import Prepared
 from keras_xla_guard._trial.comparison import Digest, disagreements
 from keras_xla_guard._trial.snapshot import Snapshot
@@ -18,15 +18,15 @@ class Inconclusive(Exception):
 
 
 def loop_agrees(
-    merged: MergedSteps, prepared: Prepared, plain: PlainStep, block: Block, captures: Tensors
+    merged: MergedSteps, prepared: Prepared, plain: PlainStep, block: Batches, captures: Tensors
 ) -> bool:
     """Over several steps rounding grows until it could hide a fault. So one turn of the loop is
     compared with plain, and several turns with as many calls of the same machine code.
     """
-    first = [each[0] for each in block.batches]
+    first = [each[0] for each in block.tensors]
     whole = WholeStep(prepared, plain, Snapshot((), first + captures))
 
-    def digests(*blocks: Block) -> list[Digest]:
+    def digests(*blocks: Batches) -> list[Digest]:
         def run(inputs: Tensors) -> Tensors:
             results: list[Any] = []
             for each in blocks:
@@ -38,7 +38,7 @@ def loop_agrees(
         return whole.digests(run)
 
     singles = [
-        Block([tf.concat([each[step:], each[:step]], 0) for each in block.batches], 1)
+        Batches([tf.concat([each[step:], each[:step]], 0) for each in block.tensors], 1)
         for step in range(block.steps)
     ]
     alone, together, one_by_one = digests(singles[0]), digests(block), digests(*singles)

@@ -14,8 +14,7 @@ import transformers
 from support import RETREATS, assert_close, ids, only_function
 
 from keras_xla_guard import StrictModeError, guard, report, unguard
-from keras_xla_guard._entry import generation, kept_traces, prompts
-from keras_xla_guard._schedule.ledger import LEDGER
+from keras_xla_guard._entry import direct_calls, generation, kept_traces, prompts
 
 TOKENS = dict(vocab_size=12, pad_token_id=0, eos_token_id=1, bos_token_id=2)
 GPT = dict(n_embd=16, n_layer=1, n_head=2, n_positions=32, initializer_range=0.5)
@@ -411,13 +410,14 @@ def test_prompts_of_many_lengths_share_a_few_traces(name, has_a_mask):
     assert generate._traces.made == 1
 
 
-def test_the_default_mode_stays_eager_until_calls_have_paid_for_a_trace():
+def test_the_default_mode_stays_eager_until_calls_have_paid_for_a_trace(monkeypatch):
     model = shared(DECODER)
     generate = guarded(model, mode="auto")
     assert_same(generate, model, PROMPT, max_new_tokens=2)
     assert generate._traces.made == 0
     (waiting,) = generate._traces._eager.values()
-    waiting.calls.record(1000.0, LEDGER)
+    waiting.calls.record(1000.0)
+    monkeypatch.setattr(direct_calls, "_IMPORTED_AT", direct_calls._IMPORTED_AT - 1000)
     for tokens in (2, 3):
         assert_same(generate, model, PROMPT, max_new_tokens=tokens)
         assert generate._traces.made == 1

@@ -13,7 +13,7 @@ import tensorflow as tf
 from support import assert_close, ids, normal
 
 from keras_xla_guard import guard, report
-from keras_xla_guard._runtime.pipeline import Pipeline
+from keras_xla_guard._executors.pipelined import Pipeline
 
 pytestmark = pytest.mark.gpu
 STEPS, BATCH, WORDS = 48, 4, 10

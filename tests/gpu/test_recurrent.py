@@ -8,8 +8,8 @@ from gpu import simulated_gpu
 from support import RETREATS, assert_close, ids, normal, only_function, run_python
 
 from keras_xla_guard import guard, report
+from keras_xla_guard._executors.compiled import Compiled
 from keras_xla_guard._partition.layout import Layout
-from keras_xla_guard._runtime.candidate import Candidate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Layer.*mask")]
 
@@ -36,13 +36,13 @@ def library(request):
 
 @pytest.fixture
 def layouts(monkeypatch):
-    found, make = [], Candidate.__init__
+    found, make = [], Compiled.__init__
 
-    def spy(self, executable):
+    def spy(self, executable, feeding):
         found.append(executable.layout)
-        make(self, executable)
+        make(self, executable, feeding)
 
-    monkeypatch.setattr(Candidate, "__init__", spy)
+    monkeypatch.setattr(Compiled, "__init__", spy)
     return found
 
 

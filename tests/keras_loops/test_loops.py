@@ -20,7 +20,7 @@ from support import ids, normal, small_model, train_both
 
 from keras_xla_guard import XlaGuard, guard, report, unguard
 from keras_xla_guard._keras import clock
-from keras_xla_guard._schedule import bets
+from keras_xla_guard._schedule import challengers
 
 pytestmark = pytest.mark.core
 X, Y = normal(45, 4), normal(45, 1, seed=1)
@@ -300,7 +300,7 @@ def test_small_calls_leave_nothing_behind():
         return len(gc.get_objects())
 
     # A compilation would rightly keep its graphs.
-    with mock.patch.object(bets, "worthwhile", lambda state: []):
+    with mock.patch.object(challengers, "due", lambda state: []):
         before = objects_after(90)
         assert objects_after(int(os.environ.get("CALLS", 600))) - before < 100
 

@@ -14,8 +14,9 @@ from support import Callback, ids, normal, only_function, small_model, train_bot
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._build import merged
-from keras_xla_guard._runtime.routes import Route
-from keras_xla_guard._schedule import bets, standing
+from keras_xla_guard._executors.block import Block
+from keras_xla_guard._runtime import merging_work
+from keras_xla_guard._schedule import challengers, standing
 from keras_xla_guard._schedule.variants import MOST_XLA, PLAIN
 
 pytestmark = pytest.mark.on_the_cpu
@@ -25,21 +26,30 @@ X, Y = normal(203, 4), normal(203, 1, seed=1)
 @pytest.fixture(autouse=True, params=["in XLA", "plain"])
 def groups(request, monkeypatch, clock, every_job_is_long):
     """Makes merging win, and lists how many steps each merged call has made."""
-    sizes, take_counts, uses_xla = [], Route.take_counts, request.param == "in XLA"
+    sizes, run, uses_xla = [], Block.run, request.param == "in XLA"
+    blocks = []
     clock[0].update({PLAIN: 1e-3, PLAIN.merged: 5e-4, MOST_XLA: 4e-4, MOST_XLA.merged: 1e-4})
 
-    def counted(route):
-        for variant, steps in take_counts(route):
-            sizes.extend([steps] * (variant.is_merged and variant.uses_xla == uses_xla))
-            yield variant, steps
+    def counted(block, steps):
+        made = run(block, steps)
+        if made and steps.were_merged and block.merged in blocks:
+            sizes.append(made)
+        return made
 
-    candidates = bets._candidates
+    def merging(trace, executable, *arguments, merge=merging_work.merge):
+        merged = merge(trace, executable, *arguments)
+        if (executable is not None) == uses_xla:
+            blocks.append(merged)
+        return merged
+
+    candidates = challengers.candidates
     wanted = {MOST_XLA, MOST_XLA.merged} if uses_xla else {PLAIN.merged}
     monkeypatch.setattr(
-        bets, "_candidates", lambda *given: [v for v in candidates(*given) if v in wanted]
+        challengers, "candidates", lambda *given: [v for v in candidates(*given) if v in wanted]
     )
-    monkeypatch.setattr(bets, "_MOST_IN_A_BLOCK", 8)
-    monkeypatch.setattr(Route, "take_counts", counted)
+    monkeypatch.setattr(challengers, "_MOST_IN_A_BLOCK", 8)
+    monkeypatch.setattr(Block, "run", counted)
+    monkeypatch.setattr(merging_work, "merge", merging)
     return sizes
 
 
@@ -367,7 +377,7 @@ def test_a_loop_that_computes_something_else_is_not_used(fault, groups, monkeypa
 
         def run(block, captures, results):
             spoil = (lambda x: 2 * x) if fault == "every turn" else (lambda x: 0 * x + x[0])
-            steps.run(block._replace(batches=[*map(spoil, block.batches)]), captures, results)
+            steps.run(block._replace(tensors=[*map(spoil, block.tensors)]), captures, results)
 
         return steps._replace(run=run)
 

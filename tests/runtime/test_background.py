@@ -78,9 +78,9 @@ def test_a_callback_that_may_stop_makes_the_length_unknown(monkeypatch):
         def on_epoch_end(self, epoch, logs=None):
             self.model.stop_training = True
 
-    outlooks, route = [], Session.route
+    outlooks, renew = [], Session.renew
     monkeypatch.setattr(
-        Session, "route", lambda s, call: (outlooks.append(call.outlook), route(s, call))[1]
+        Session, "renew", lambda s, call: (outlooks.append(call.outlook), renew(s, call))[1]
     )
     guard(small_model()).fit(X, Y, 4, epochs=3, verbose=0)
     assert outlooks[0].steps_sure == outlooks[0].steps_planned == 6
@@ -101,13 +101,13 @@ MID_COMPILE = """
     from keras_xla_guard import guard
     from keras_xla_guard._build.region import Region
     from keras_xla_guard._runtime import background
-    from keras_xla_guard._schedule import bets, ledger
+    from keras_xla_guard._schedule import policy
     from keras_xla_guard._trial.comparison import Digest
 
     # A shell's background jobs start with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # A function of this script's in another module would keep the script's globals alive.
-    bets._steps_expected, ledger.LEDGER.saved = mock.Mock(return_value=1e12), 1e3
+    policy.is_due_by_the_clock = mock.Mock(return_value=True)
     compiling, interrupts, run = threading.Event(), 0, Region.with_cached_code
 
     def compile_until_the_exit(region, call):

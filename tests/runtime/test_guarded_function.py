@@ -124,7 +124,7 @@ def test_no_object_of_the_core_holds_its_owner():
     def visit(holder):
         assert not any(holder is owner for owner in owners), [type(each) for each in owners]
         is_ours = type(holder).__module__.startswith(
-            ("keras_xla_guard._runtime", "keras_xla_guard._schedule")
+            ("keras_xla_guard._runtime", "keras_xla_guard._executors", "keras_xla_guard._schedule")
         )
         is_link = isinstance(holder, dict | list | tuple | set) or type(holder).__name__ in (
             *("cell", "method", "partial"),

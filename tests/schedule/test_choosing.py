@@ -85,7 +85,7 @@ def test_a_large_step_is_cut_into_parts_that_train_alike(monkeypatch, determinis
     layers = keras.layers
     model = train_both(
         lambda: small_model(layers.Dropout(0.2), layers.Dense(16, "tanh"), layers.Dense(8)),
-        lambda model: model.fit(X, Y, batch_size=8, epochs=3, verbose=0, shuffle=False),
+        lambda model: [model.train_on_batch(X, Y) for _ in range(3)],
         mode="auto",
     )
     described = only_function(model)
@@ -109,7 +109,7 @@ def test_filter_gradients_leave_xla_for_one_more_region(determinism):
         return model
 
     x, y = normal(4, 7, 7, 1), normal(4, 2)
-    model = train_both(build, lambda m: m.fit(x, y, 4, epochs=3, verbose=0), mode="auto")
+    model = train_both(build, lambda m: [m.train_on_batch(x, y) for _ in range(3)], mode="auto")
     assert only_function(model).regions == 2
 
 
@@ -153,6 +153,17 @@ def test_under_determinism_no_clock_decides(clock, determinism):
     step, _ = loop(guard, steps=2)
     assert not clock[1] and "fixed rule" in only_function(step).findings[0].detail
     assert only_function(step).regions == 1
+
+
+@pytest.mark.parametrize(
+    "epochs, asks_for_xla, regions", [(2, False, 0), (2, True, 1), (70, False, 1)]
+)
+def test_under_determinism_a_job_that_is_known_to_be_short_is_not_compiled(
+    epochs, asks_for_xla, regions, determinism
+):
+    model = guard(small_model(jit_compile=asks_for_xla), verbose=0)
+    model.fit(X, Y, batch_size=1, epochs=epochs, shuffle=False, verbose=0)
+    assert min(only_function(model).regions, 1) == regions
 
 
 def test_the_same_architecture_is_timed_once(clock):
@@ -216,7 +227,7 @@ def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
 
 def test_a_long_job_takes_up_the_search_of_a_short_one(clock, tmp_path):
     clock[0].update({PLAIN: 0.3, ALL: 0.285, NO_PRODUCTS: 0.01})
-    short, _ = loop(guard(cache_dir=tmp_path), steps=64)
+    short, _ = loop(guard(cache_dir=tmp_path), steps=80)
     assert [timing.plan for timing in only_function(short).timings] == ["the plain graph", "XLA"]
     forget_this_process()
     clock[0].update({PLAIN: 4, ALL: 3.8, NO_PRODUCTS: 1})

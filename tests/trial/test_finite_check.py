@@ -8,8 +8,7 @@ from support import assert_close, ids, normal, only_function, run_both, small_mo
 
 from keras_xla_guard import guard, report
 from keras_xla_guard._rewrite import registry
-from keras_xla_guard._runtime import session
-from keras_xla_guard._schedule.events import HeldBack
+from keras_xla_guard._schedule import scheduler
 
 pytestmark = pytest.mark.core
 MILD, HARD = np.float32([1, 2, 3, 4]), np.float32([1, 0, 3, 4])
@@ -29,14 +28,14 @@ def without_rules(monkeypatch):
 
 @pytest.fixture
 def held_back(monkeypatch):
-    """The event of each step that ran twice."""
-    flags, advance = [], session.advance
+    """The variant of each step that ran twice."""
+    flags, hold_back = [], scheduler.hold_back
 
-    def spy(state, event):
-        flags.extend([event] * isinstance(event, HeldBack))
-        return advance(state, event)
+    def spy(state, variant, is_not_finite):
+        flags.append(variant)
+        return hold_back(state, variant, is_not_finite)
 
-    monkeypatch.setattr(session, "advance", spy)
+    monkeypatch.setattr(scheduler, "hold_back", spy)
     return flags
 
 

@@ -6,19 +6,18 @@ A step takes the flag of the one before. Once that is down it stays down, and no
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._build.executable import Executable
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._executors.compiled import Compiled
+from keras_xla_guard._executors.interface import Executor, Steps, Tensors
 from keras_xla_guard._graph.evaluate import byte_size
 from keras_xla_guard._partition.layout import Layout
-from keras_xla_guard._runtime.routes import StepCall
 
-Tensors = list[tf.Tensor]
 # The progress bar waits for the host's look. Few slow steps lose next to nothing by one.
 _MOST_STEPS, _USUAL_STEPS = 32, 8
 _USUAL_SECONDS, _MOST_SECONDS = 0.25, 2.0
@@ -26,14 +25,55 @@ _USUAL_SECONDS, _MOST_SECONDS = 0.25, 2.0
 _MOST_BYTES_ON_THE_HOST, _MOST_BYTES_ON_THE_DEVICE = 256 << 20, 16 << 20
 
 
-def can_take(executable: Executable) -> bool:
+def can_take(compiled: Compiled) -> bool:
     """Whether its steps would wait for a flag, and can do without that."""
+    executable = compiled.executable
     if not (executable.prepared.target.queues_work and executable.regions):
         return False
-    writes = any(region.written for region in executable.regions.values())
     program = executable.program
     is_atomic = executable.layout is Layout.ATOMIC and program.status_matters
-    return is_atomic and (program.chained is not None or not writes)
+    return is_atomic and (program.chained is not None or not compiled.writes)
+
+
+class Pipelined:
+    """For a plan that it `can_take`."""
+
+    def __init__(self, compiled: Compiled, argument_count: int) -> None:
+        """That many of a step's inputs are its batch."""
+        self._compiled, self._count = compiled, argument_count
+        # Whether the last pipeline has ended ahead of a step that failed.
+        self._is_next_step_single = False
+
+    def run(self, steps: Steps) -> int:
+        is_single, self._is_next_step_single = self._is_next_step_single, False
+        if is_single or not self._can_go_ahead(steps):
+            return self._compiled.run(steps)
+        assert steps.upcoming is not None and steps.follower is not None
+        inputs, captured, pipeline = steps.inputs, steps.inputs[self._count :], Pipeline()
+        executor: Executor | None = self
+        has_raised = False
+        try:
+            while isinstance(executor, Pipelined) and executor._can_go_ahead(steps):
+                has_raised = not pipeline.launch(executor._compiled, inputs, self._count)
+                # The fetch comes ahead of the host's look, so that the wait for input overlaps too.
+                batch = None if has_raised else steps.upcoming.arguments(len(pipeline))
+                if batch is None or pipeline.is_full:
+                    break
+                inputs = batch + captured
+                executor = steps.follower(inputs, len(pipeline))
+        finally:
+            steps.results.extend(pipeline.results())
+        if not steps.results:
+            return self._compiled.run(steps)
+        self._is_next_step_single = has_raised or len(steps.results) < len(pipeline)
+        steps.were_typical = not self._is_next_step_single
+        return len(steps.results)
+
+    def _can_go_ahead(self, steps: Steps) -> bool:
+        """An infinite loss may have to stop the job, and might leave the flag up."""
+        if steps.upcoming is None:
+            return False
+        return steps.upcoming.loss is None or not self._compiled.executable.policy.infinities
 
 
 class Pipeline:
@@ -58,36 +98,20 @@ class Pipeline:
         seconds = 0.0 if tf_internals.is_deterministic() else time.perf_counter() - self._start
         return seconds > (_USUAL_SECONDS if len(self) >= _USUAL_STEPS else _MOST_SECONDS)
 
-    def launch(
-        self,
-        executable: Executable,
-        feeding: Callable[[StepCall], StepCall],
-        inputs: Tensors,
-        batch: Tensors,
-    ) -> bool:
-        """`feeding` adapts the program to the step's `inputs`, of which `batch` is a part.
+    def launch(self, compiled: Compiled, inputs: Tensors, count: int) -> bool:
+        """The first `count` inputs are the batch.
 
         Returns False if an op outside XLA has raised. That step has changed nothing.
         """
-        program, flag = executable.program, Tensors()
-
-        def call(arguments: Tensors) -> Tensors:
-            if program.chained is not None and self._flags:
-                outputs = program.chained([*arguments, self._flags[-1]])
-            else:
-                outputs = program.call(arguments)
-            flag.append(outputs.pop())
-            return outputs
-
         try:
-            outputs: Any = feeding(call)(inputs)
+            *outputs, flag = compiled.launch(inputs, self._flags[-1] if self._flags else None)
         except tf.errors.ResourceExhaustedError:
             raise  # XLA may have begun to reuse the variables' memory.
         except tf.errors.OpError:
             return False
         self._outputs.append(outputs)
-        self._flags += flag
-        for tensor in batch + outputs:
+        self._flags.append(flag)
+        for tensor in inputs[:count] + outputs:
             if "CPU" in tensor.backing_device:
                 self._on_the_host += byte_size(tensor)
             else:

@@ -1,15 +1,14 @@
-"""All that a steady step touches: one table from a call's key to the function that runs it."""
+"""What selects the session of a call, and the executor within that session."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
-from keras_xla_guard._runtime.routes import Route
 from keras_xla_guard._trial.history import Signature
 
 
@@ -32,7 +31,7 @@ def unsized_places(function: TracedFunction) -> list[int]:
     ]
 
 
-class Dispatcher:
+class Keys:
     def __init__(
         self,
         function: TracedFunction,
@@ -47,9 +46,8 @@ class Dispatcher:
         captured = [tf_internals.resource_identity(inputs[i]) for i in handles if i >= count]
         self._captured = frozenset(captured)
         self._captures_one_twice = len(self._captured) < len(captured)
-        self.table: Mapping[tuple[Setting, Signature], Route] = {}
 
-    def key(self, inputs: list[tf.Tensor]) -> tuple[Setting, Signature]:
+    def of(self, inputs: list[tf.Tensor]) -> tuple[Setting, Signature]:
         devices: tuple[str, ...] = ()
         has_one_twice = self._captures_one_twice
         if self._passed:
@@ -60,11 +58,3 @@ class Dispatcher:
         setting = Setting(tf_internals.is_deterministic(), scope, devices, has_one_twice)
         signature = tuple([tf_internals.shape_tuple(inputs[index]) for index in self._unsized])
         return setting, self._bucket_of(signature) if self._bucket_of else signature
-
-    def swap(self, routes: Mapping[Setting, Mapping[Signature, Route]]) -> None:
-        """A step on another thread sees the old table or the new one, and never a mixture."""
-        self.table = {
-            (setting, signature): route
-            for setting, each in routes.items()
-            for signature, route in each.items()
-        }

@@ -6,7 +6,7 @@ import enum
 import math
 from typing import NamedTuple
 
-from keras_xla_guard._schedule.variants import Family, Search, Shape, Variant
+from keras_xla_guard._schedule.variants import Family, Shape, Variant
 
 
 class Outlook(NamedTuple):
@@ -61,7 +61,7 @@ class Coverage(NamedTuple):
 
 
 class StepBegins(NamedTuple):
-    """A step has no route, or its route has run out."""
+    """A step has no order, or its order has run out."""
 
     shape: Shape
     # Seconds on any steady clock.
@@ -76,33 +76,6 @@ class StepBegins(NamedTuple):
     fits_beside_steps: bool = True
 
 
-class StepsRan(NamedTuple):
-    variant: Variant
-    shape: Shape
-    steps: int
-
-
-class StepTimed(NamedTuple):
-    """For a block, both times are for each of its steps."""
-
-    variant: Variant
-    shape: Shape
-    seconds: float
-    waited: float = 0.0
-
-
-class HeldBack(NamedTuple):
-    """A check inside XLA has failed, so the step runs again plain."""
-
-    variant: Variant
-    # An input check or a rewrite's condition is meant to fail now and then. A NaN is not.
-    is_not_finite: bool
-
-
-class BatchRefused(NamedTuple):
-    """Plain has raised an error for the step that was held back, so XLA was not at fault."""
-
-
 class KeptShape(NamedTuple):
     shape: Shape
     # How many shapes its region has compiled.
@@ -110,64 +83,27 @@ class KeptShape(NamedTuple):
     wants_a_survey: bool
 
 
-class InputsKept(NamedTuple):
-    """Gates have kept some regions' inputs: of new shapes, or as samples for a spot check."""
-
-    variant: Variant
-    new: tuple[KeptShape, ...]
-    has_samples: bool = False
-
-
 class Planned(NamedTuple):
     first_guess: Variant
     families: tuple[Family, ...]
-    seconds: float
 
 
 class Bucketed(NamedTuple):
     # If so, rare shapes are the steps of another trace from now on.
     is_possible: bool
-    seconds: float
 
 
 class WorkDone(NamedTuple):
     # None if code that was to be reused has turned out to be another model's.
     coverage: Coverage | None
-    seconds: float
     # What a plain step took in it.
     plain_seconds: float = 0.0
     # Whether the ladder has changed the plan, which voids its merged form.
     is_new_plan: bool = False
 
 
-class Interrupted(NamedTuple):
-    """Ctrl-C or a time limit has cut work short."""
-
-
-class Recalled(NamedTuple):
-    """What an earlier fold or process has found."""
-
-    search: Search
-
-
-class JobEnded(NamedTuple):
-    """So the report says where the choice stands, settled or not."""
-
-
-Event = (
-    StepBegins
-    | StepsRan
-    | StepTimed
-    | HeldBack
-    | BatchRefused
-    | InputsKept
-    | Planned
-    | Bucketed
-    | WorkDone
-    | Interrupted
-    | Recalled
-    | JobEnded
-)
+# What a piece of work has come to.
+Outcome = Planned | Bucketed | WorkDone
 
 
 class Task(enum.Enum):
@@ -193,11 +129,11 @@ class Work(NamedTuple):
     variant: Variant
     # Whether steps go on meanwhile. Otherwise it has the device to itself.
     is_beside_steps: bool = False
-    # Which of the kept shapes it is for, if it answers `InputsKept`.
+    # Which of the kept shapes it is for, if gates have kept some.
     kept: tuple[Shape, ...] = ()
 
 
-class Route(NamedTuple):
+class Order(NamedTuple):
     """How steps of one shape run, until the scheduler wants to see another."""
 
     single: Variant

@@ -1,9 +1,10 @@
-"""`route`: how the present step and those after it run, as a function of the state."""
+"""How the present step and those after it run, as a function of the state."""
 
 from __future__ import annotations
 
-from keras_xla_guard._schedule.events import Route
-from keras_xla_guard._schedule.state import State, Strategy
+from keras_xla_guard._schedule.messages import Order
+from keras_xla_guard._schedule.policy import Strategy
+from keras_xla_guard._schedule.state import State
 from keras_xla_guard._schedule.variants import Variant
 
 FOR_GOOD = 1 << 62
@@ -14,7 +15,7 @@ _FIRST_TIMES, _FIRST_TIMES_OF_A_SHAPE = 5, 2
 _STEPS_BETWEEN_COUNTS = 8
 
 
-def route(state: State) -> Route:
+def order_for(state: State) -> Order:
     step, steps, race = state.step, state.total.steps, state.race
     pause = state.held_back.steps_to_wait(steps)
     variant = champion = state.champion(step.shape, may_use_xla=not pause)
@@ -37,7 +38,7 @@ def route(state: State) -> Route:
     )
     if race is None and state.work is None:
         lease = min(lease, max(to_check, 1))
-    return Route(
+    return Order(
         single,
         variant if variant.is_merged else None,
         min(lease, pause or FOR_GOOD, not_kept or FOR_GOOD),

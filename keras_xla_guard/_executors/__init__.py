@@ -1,0 +1,1 @@
+"""The ways to run a step. Each is an `Executor`, and some wrap another."""
