@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 
 KERAS_2 = "tf_keras"
+# That release changed how a step gets its batch, and how arrays are shuffled.
+IS_KERAS_3_16_OR_LATER = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 class Keras3:
@@ -16,6 +18,8 @@ class Keras3:
     trainer_file = "keras/src/backend/tensorflow/trainer.py"
     # Keras 3 reads `jit_compile` as it makes a step function, and Keras 2 as it traces one.
     reads_jit_compile_late = False
+    # A loop's local variable for the object that counts its batches, and that object's dataset.
+    data_variable, dataset_attribute = "epoch_iterator", "_distributed_dataset"
 
     @property
     def api(self) -> Any:
@@ -30,6 +34,11 @@ class Keras3:
     def steps_per_execution(self, model: Any) -> int:
         return getattr(model, "steps_per_execution", 1) or 1
 
+    def batch_count(self, data: Any) -> int | None:
+        """How many batches an epoch has, if that is known."""
+        count = data.num_batches
+        return int(count) if count is not None and count > 0 else None
+
     def spec_of(self, symbolic: Any) -> tf.TypeSpec:
         if getattr(symbolic, "ragged", False):
             return tf.RaggedTensorSpec(symbolic.shape, symbolic.dtype)
@@ -42,6 +51,7 @@ class Keras2(Keras3):
     package = KERAS_2
     trainer_file = "tf_keras/src/engine/training.py"
     reads_jit_compile_late = True
+    data_variable, dataset_attribute = "data_handler", "_dataset"
 
     def backend(self) -> str:
         return "tensorflow"
@@ -53,6 +63,9 @@ class Keras2(Keras3):
         steps = model._steps_per_execution
         return 1 if steps is None else int(steps.numpy())
 
+    def batch_count(self, data: Any) -> int | None:
+        return None if data.inferred_steps is None else int(data.inferred_steps)
+
     def spec_of(self, symbolic: Any) -> tf.TypeSpec:
         spec = symbolic.type_spec
         if isinstance(spec, tf.TensorSpec):
@@ -60,7 +73,7 @@ class Keras2(Keras3):
         return spec
 
 
-ADAPTERS = (Keras3(), Keras2())
+_KERAS_3, _KERAS_2 = ADAPTERS = Keras3(), Keras2()
 
 
 def in_use() -> list[Keras3]:
@@ -69,7 +82,7 @@ def in_use() -> list[Keras3]:
 
 def adapter_for(thing: Any) -> Keras3:
     """For a model, a layer or a symbolic tensor."""
-    return ADAPTERS[is_of_keras_2(thing)]
+    return _KERAS_2 if is_of_keras_2(thing) else _KERAS_3
 
 
 def is_of_keras_2(thing: Any) -> bool:
@@ -78,15 +91,3 @@ def is_of_keras_2(thing: Any) -> bool:
 
 def layer_types() -> tuple[type, ...]:
     return tuple(each.api.layers.Layer for each in in_use())
-
-
-class Callback(keras.callbacks.Callback):
-    """One without batch hooks, which both versions of Keras take."""
-
-    # Otherwise Keras 2 would wait for each step's logs.
-    _supports_tf_logs = True
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return False
-
-    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

@@ -1,4 +1,4 @@
-"""Every private Keras name that the guard uses."""
+"""The private names of Keras's models, and of the step functions that it makes for them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from keras_xla_guard._compat import keras_adapters
 from keras_xla_guard._compat.function_hooks import FunctionType
+from keras_xla_guard._compat.keras_objects import closed_over
 
 _TRAINER_FILES = tuple(each.trainer_file for each in keras_adapters.ADAPTERS)
 # Several threads may start `predict` at once, and `jit_compile_off` must not overlap.
@@ -94,41 +95,12 @@ def tf_functions_in(step_function: Any) -> list[Any]:
         if isinstance(current, FunctionType):
             inner = [current.python_function]
         else:
-            inner = [_content(cell) for cell in getattr(current, "__closure__", None) or ()]
+            inner = closed_over(current)
         for each in inner:
             if isinstance(each, types.FunctionType | FunctionType) and id(each) not in reached:
                 reached[id(each)] = each
                 pending.append(each)
     return [each for each in pending if isinstance(each, FunctionType)]
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def keras_loop_behind(method: Any) -> Any:
-    """The body of Keras's own `fit`, `evaluate` or `predict`, if `method` adds nothing to it."""
-    # `keras-xla-guard run` has done its part once the model is guarded.
-    method = method.__wrapped__ if getattr(method, "only_guards", False) else method
-    body: Any = getattr(method, "__wrapped__", None)
-    is_filter = getattr(method, "__code__", None) and method.__code__.co_name == "error_handler"
-    is_keras = type(body) is types.FunctionType and is_trainer_file(body.__code__.co_filename)
-    return body if is_filter and is_keras and body.__code__.co_name == body.__name__ else None
-
-
-def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
-    """A copy of `function` that finds other objects under some of its module's names."""
-    # Shared, so that a warning that shows once still does.
-    function.__globals__.setdefault("__warningregistry__", {})
-    names = {**function.__globals__, **replacements}
-    copy = types.FunctionType(
-        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return copy
 
 
 def is_trainer_file(filename: str) -> bool:
@@ -144,6 +116,12 @@ def is_made_by_keras(step_function: Any) -> bool:
 
 def feeds_steps(filename: str, function: str) -> bool:
     return is_trainer_file(filename) and function not in ("train_step", "test_step", "predict_step")
+
+
+def has_own_strategy(model: Any) -> bool:
+    """Whether the model was made in the scope of a `tf.distribute` strategy."""
+    names = "_distribute_strategy", "_distribution_strategy"  # Of Keras 3, and of Keras 2.
+    return any(getattr(model, name, None) for name in names)
 
 
 def asked_for_xla(model: Any) -> bool:

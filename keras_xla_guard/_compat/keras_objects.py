@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import re
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -84,9 +83,9 @@ def _name_of_class(thing: Any) -> str:
     return f"{module}.{kind.__name__}"
 
 
-def closed_over(function: types.FunctionType) -> list[Any]:
+def closed_over(function: Any) -> list[Any]:
     values = []
-    for cell in function.__closure__ or ():
+    for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # The cell is still empty.
             values.append(cell.cell_contents)
     return values

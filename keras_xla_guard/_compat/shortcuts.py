@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._call_keys import LITERALS, Irregular, key_of
 from keras_xla_guard._compat.function_hooks import name_of
 
 _PACKAGE = "tensorflow.python.eager.polymorphic_function"
@@ -27,10 +28,12 @@ class Shortcut(NamedTuple):
     # For each input of the trace, its place among the call's tensors.
     places: list[int]
     captured: list[tf.Tensor]
-    # That of TensorFlow's function.
+    # The name under which TensorFlow has registered the trace.
     name: str
     # The key of each flat output, if the function returns a dict of tensors.
     names: list[str] | None
+    # Nests flat outputs as the function returns them.
+    pack_output: Callable[[list[tf.Tensor]], Any]
 
     def arguments(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return [tensors[place] for place in self.places]
@@ -41,10 +44,6 @@ class Shortcut(NamedTuple):
     def place_of(self, name: str) -> int | None:
         """Where that entry of the logs is among the flat outputs."""
         return self.names.index(name) if self.names and name in self.names else None
-
-
-class _Irregular(Exception):
-    """An argument is not a tensor, None, or a built-in container of those."""
 
 
 class Shortcuts:
@@ -74,9 +73,10 @@ class Shortcuts:
     def named(
         self, kind: Hashable, tensors: list[tf.Tensor], nest: Callable[[list[tf.Tensor]], Any]
     ) -> Shortcut | None:
-        """That for the one argument `nest(tensors)`, which `kind` stands for, if there is one yet.
+        """The shortcut for a call whose one argument is `nest(tensors)`, if there is one yet.
 
-        It takes `tensors` as they are, so that later calls need not nest them.
+        `kind` stands for that argument's nesting, types and shapes. The shortcut takes `tensors` as
+        they are, so that later calls need not nest them.
         """
         if tf.config.functions_run_eagerly():
             return None
@@ -96,8 +96,9 @@ class Shortcuts:
 
     def _key(self, args: Any, kwargs: Any, tensors: list[tf.Tensor]) -> Hashable:
         try:
-            return _kind((args, kwargs), tensors), self._context.make_function_context()
-        except (_Irregular, AttributeError):
+            arguments = key_of((args, kwargs), _key_of_leaf, tensors)
+            return arguments, self._context.make_function_context()
+        except (Irregular, AttributeError):
             return None
 
     def bind(self, args: Any, kwargs: Any) -> Callable[[], Any]:
@@ -123,7 +124,7 @@ class Shortcuts:
         """Looks the trace up as `tf.function` does. None leaves such calls to it for good."""
         function = self._function
         try:
-            if not all(map(_is_fixed, function._default_values.values())):
+            if not all(type(each) in LITERALS for each in function._default_values.values()):
                 return None
             options = function._variable_creation_config
             if function._created_variables:
@@ -143,8 +144,8 @@ class Shortcuts:
         if not all(id(each) in places for each in inputs):
             return None
         taken = [places[id(each)] for each in inputs]
-        name = name_of(concrete)
-        return Shortcut(concrete, taken, concrete.captured_inputs, name, _keys_of_outputs(concrete))
+        captured, keys = concrete.captured_inputs, _keys_of_outputs(concrete)
+        return Shortcut(concrete, taken, captured, name_of(concrete), keys, signature.pack_output)
 
 
 def _keys_of_outputs(concrete: Any) -> list[str] | None:
@@ -165,20 +166,12 @@ def _are_distinct(tensors: list[tf.Tensor]) -> bool:
     return len(set(map(id, tensors))) == len(tensors)
 
 
-def _is_fixed(default: Any) -> bool:
-    return default is None or type(default) in (bool, int, float, str)
-
-
-def _kind(value: Any, tensors: list[tf.Tensor]) -> Hashable:
-    """All that selects a trace for `value`, whose tensors are appended to `tensors`."""
+def _key_of_leaf(value: Any, tensors: list[tf.Tensor]) -> Hashable:
+    """All that `tf.function` picks a trace by. Numbers are left to it, as it may convert them."""
     kind = type(value)
     if kind is _EagerTensor and (dtype := value._datatype_enum()) not in _HANDLES:
         tensors.append(value)
         return dtype, value._shape_tuple()
-    if kind is tuple or kind is list:
-        return kind, *[_kind(each, tensors) for each in value]
-    if kind is dict and all(type(name) is str for name in value):
-        return kind, *[(name, _kind(each, tensors)) for name, each in value.items()]
     if value is None or kind is bool or kind is str:
         return value
-    raise _Irregular
+    raise Irregular

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._call_keys import LITERALS, Irregular
 from keras_xla_guard._compat import keras_calls, tf_internals
 
 # One shape for each tensor of a call. An open one has None for the sizes that change.
@@ -17,31 +18,20 @@ Shapes = tuple[tuple[int | None, ...], ...]
 PLACEHOLDER = object()
 
 
-class Irregular(Exception):
-    """An argument is something that a trace could not take as the eager call does."""
-
-
-def described(value: Any, tensors: list[tf.Tensor], takes_any_mapping: bool = False) -> Hashable:
-    """All but the sizes. The tensors are appended to `tensors`, in the order of `tf.nest`."""
+def key_of_leaf(value: Any, tensors: list[tf.Tensor]) -> Hashable:
+    """Of a tensor only the type and the rank count, since a trace may leave its sizes open."""
     kind: Any = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in LITERALS:
         return repr(value)
-    if kind in (tuple, list):
-        return kind, *[described(each, tensors, takes_any_mapping) for each in value]
-    if _is_a_tensor(value):
-        if keras_calls.has_attachments(value):
-            raise Irregular
-        tensors.append(tensor := tf.constant(value) if kind is np.ndarray else value)
-        return kind, tensor.dtype, len(tf_internals.shape_tuple(tensor))
-    is_a_mapping = kind is dict or (takes_any_mapping and isinstance(value, Mapping))
-    if is_a_mapping and all(type(name) is str for name in value):
-        items = [described(value[name], tensors, takes_any_mapping) for name in sorted(value)]
-        return kind, *value, *items
-    raise Irregular
+    if not _is_a_tensor(value) or keras_calls.has_attachments(value):
+        raise Irregular
+    tensor = tf.constant(value) if kind is np.ndarray else value
+    tensors.append(tensor)
+    return kind, tensor.dtype, len(tf_internals.shape_tuple(tensor))
 
 
 def replaced(value: Any, new: Callable[[], Any]) -> Any:
-    """With `new()` for each tensor, in the order of `described`."""
+    """With `new()` for each tensor, in the order of `key_of`."""
     if type(value) in (tuple, list):
         return type(value)([replaced(each, new) for each in value])
     if isinstance(value, Mapping):
@@ -56,6 +46,7 @@ def _is_a_tensor(value: Any) -> bool:
 
 
 def opened(seen: Collection[Shapes]) -> Shapes:
+    """The shapes that all those calls fit: None for each size in which they differ."""
     return tuple(
         tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
         for shapes in zip(*seen, strict=True)

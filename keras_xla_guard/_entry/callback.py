@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from keras_xla_guard._compat.keras_adapters import Callback
+from keras_xla_guard._compat.keras_callbacks import Callback
 from keras_xla_guard._entry import models
 from keras_xla_guard._faults import contain
 from keras_xla_guard._options import GuardOptions, listing_options, parse_options

@@ -17,9 +17,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_xla_guard._call_keys import Irregular, key_of
 from keras_xla_guard._compat import keras_adapters, keras_calls, keras_internals, tf_internals
 from keras_xla_guard._entry import call_arguments, functions
-from keras_xla_guard._entry.call_arguments import Shapes
+from keras_xla_guard._entry.call_arguments import Shapes, key_of_leaf
 from keras_xla_guard._entry.checked_call import UNDER_A_TAPE, CheckedCall, refuse_to_lose_cudnn
 from keras_xla_guard._entry.traced_call import StaysEager, Tensors, TracedCall
 from keras_xla_guard._faults import contain
@@ -42,7 +43,7 @@ class _Kind:
     eager: EagerCalls
     seen: Shapes
     checked: list[CheckedCall] = dataclasses.field(default_factory=list)
-    # Those that the user has asked for.
+    # The traces that `trace_calls=True` has asked for, which are never checked.
     traced: list[TracedCall] = dataclasses.field(default_factory=list)
     stays_eager: bool = False
 
@@ -101,8 +102,8 @@ class _DirectCalls:
         if context is None or not _is_ordinary():
             return None
         try:
-            arguments = call_arguments.described((args, kwargs), tensors, options.trace_calls)
-        except call_arguments.Irregular:
+            arguments = key_of((args, kwargs), key_of_leaf, tensors, options.trace_calls)
+        except Irregular:
             return None
         call = _Call(model, args, kwargs, tensors, tuple(map(tf_internals.shape_tuple, tensors)))
         kind = self._kind_of(call, (arguments, context))

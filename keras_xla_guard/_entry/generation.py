@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_xla_guard._call_keys import LITERALS
 from keras_xla_guard._compat import hugging_face, keras_calls, tf_internals
 from keras_xla_guard._entry import direct_calls, functions
 from keras_xla_guard._entry.kept_traces import MOST_TRACES, KeptTraces
@@ -273,7 +274,7 @@ def _is_literal(value: Any) -> bool:
     """Whether `repr` tells all about `value`, so that it can select a trace."""
     if type(value) in (list, tuple):
         return all(map(_is_literal, value))
-    return value is None or type(value) in (bool, int, float, str)
+    return type(value) in LITERALS
 
 
 def _input_tensors(

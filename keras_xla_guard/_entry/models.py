@@ -11,13 +11,13 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from keras_xla_guard._compat import function_hooks, keras_adapters, keras_internals, releases
+from keras_xla_guard._compat.keras_loops import MODES
+from keras_xla_guard._compat.keras_steps import StepFunction
 from keras_xla_guard._diagnose.situations import unsupported_situation
 from keras_xla_guard._entry import direct_calls, functions
 from keras_xla_guard._faults import contain, let_through
 from keras_xla_guard._keras import methods
 from keras_xla_guard._keras.driver import RunningJob, StepDriver
-from keras_xla_guard._keras.generations import generation_of
-from keras_xla_guard._keras.jobs import MODES
 from keras_xla_guard._options import Options
 from keras_xla_guard._report.findings import Finding, fault_finding
 from keras_xla_guard._report.functions import FunctionReport, StepKind
@@ -59,10 +59,13 @@ class ModelGuard:
 
 
 def step_of(model: Any, name: str) -> Step:
-    layer_names = keras_internals.layer_names(model)
-    unguarded = Unguarded.SWITCHED_OFF if keras_internals.asked_for_xla(model) else Unguarded.PLAIN
-    unguarded = Unguarded.XLA if model.jit_compile else unguarded
-    return Step(StepKind(name), name, unguarded, layer_names)
+    if model.jit_compile:
+        unguarded = Unguarded.XLA
+    elif keras_internals.asked_for_xla(model):
+        unguarded = Unguarded.SWITCHED_OFF
+    else:
+        unguarded = Unguarded.PLAIN
+    return Step(StepKind(name), name, unguarded, keras_internals.layer_names(model))
 
 
 class _Maker:
@@ -78,7 +81,10 @@ class _Maker:
 
     def __call__(self, force: bool = False) -> Any:
         model, name = self._model(), f"{self._step}_function"
-        make = functools.partial(getattr(type(model), f"make_{name}"), model, *[True][:force])
+        make = functools.partial(getattr(type(model), f"make_{name}"), model)
+        if force:
+            # Only then, since a subclass's method may not take the argument.
+            make = functools.partial(make, True)
         before = getattr(model, name, None)
         try:
             result = self._make(model, make)
@@ -151,13 +157,10 @@ class _Maker:
             self.state.general.note(Finding("not-applicable", detail=detail))
         if not (self._joins_the_loop and found and all(map(functions.shortcuts_of, found))):
             return function
-        generation, step = generation_of(model), self._step
-        if is_late and not (
-            keras_internals.is_made_by_keras(function) and generation.shares_traces(function, step)
-        ):
+        step = StepFunction(model, self._step, function)
+        if is_late and not (keras_internals.is_made_by_keras(function) and step.shares_traces()):
             return function
-        running = self._running
-        driver = StepDriver(function, step, generation, guard, running, attach, self._can_drive)
+        driver = StepDriver(step, self._step, guard, self._running, attach, self._can_drive)
         _leave_out_of_copies(driver)
         return driver
 
@@ -226,17 +229,10 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
     # Keras 3 copies a model by saving it, and Keras 2 one that is not built yet by its attributes.
     if keras_adapters.is_of_keras_2(model):
         object.__setattr__(model, "__getstate__", types.MethodType(_plain_state, model))
-    for name, step in () if _untested(model) else MODES.items():
-        if step in steps and name not in vars(model) and hasattr(type(model), name):
-            method = methods.guarded_method(model, name, guard_of)
-            object.__setattr__(model, name, method)
-    if _untested(model) and not options.is_off:
+    if not _untested(model):
+        _replace_methods(model, state, steps)
+    elif not options.is_off:
         state.general.note(Finding("untested-release", detail=f"Found {_untested(model)}."))
-    can_call = not (_untested(model) or unsupported_situation(model))
-    if can_call and CALL in steps and CALL not in vars(model):
-        call = Step(StepKind.CALL, CALL, Unguarded.EAGER, keras_internals.layer_names(model))
-        guard = state.steps[CALL] = GuardedFunction(call, state.options, state.defects)
-        object.__setattr__(model, CALL, direct_calls.guarded_call(model, guard))
     if state.options != options:
         state.options = state.general.options = options
         for guard in state.steps.values():
@@ -244,6 +240,17 @@ def guard_model(model: Any, options: Options, steps: Collection[str] = _EVERY_ST
     if _generates_in_python(model) and not options.is_off:
         state.general.note(Finding("generate-not-covered"))
     return state
+
+
+def _replace_methods(model: Any, state: ModelGuard, steps: Collection[str]) -> None:
+    """Puts the guard's `fit`, `evaluate`, `predict` and `call` on this one model."""
+    for name, step in MODES.items():
+        if step in steps and name not in vars(model) and hasattr(type(model), name):
+            object.__setattr__(model, name, methods.guarded_method(model, name, guard_of))
+    if CALL in steps and CALL not in vars(model) and not unsupported_situation(model):
+        call = Step(StepKind.CALL, CALL, Unguarded.EAGER, keras_internals.layer_names(model))
+        guard = state.steps[CALL] = GuardedFunction(call, state.options, state.defects)
+        object.__setattr__(model, CALL, direct_calls.guarded_call(model, guard))
 
 
 def _leave_out_of_copies(step_function: Any) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_guard._compat import function_hooks
+from keras_xla_guard._compat.keras_steps import StepFunction
 from keras_xla_guard._compat.shortcuts import Shortcut, Shortcuts
 from keras_xla_guard._executors.interface import Steps, Upcoming
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras.clock import Clock
-from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.jobs import Job
 from keras_xla_guard._keras.sources import Batches, Source, Tensors, is_dense, shapes_of
 from keras_xla_guard._report.time_spent import Account
@@ -54,24 +54,22 @@ class StepDriver:
 
     def __init__(
         self,
-        keras_function: Any,
+        step: StepFunction,
         mode: str,
-        generation: Generation,
         guard: GuardedFunction,
         running: RunningJob,
         attach: Callable[[Any], Shortcuts],
         can_drive: Callable[[], bool],
     ) -> None:
         """`attach` has `guard` run the calls of a `tf.function`."""
-        self.keras_function, self.running, self._can_drive = keras_function, running, can_drive
-        self._mode, self._generation, self._guard, self._attach = mode, generation, guard, attach
-        self._takes_a_list = generation.passes_batches(mode)
+        self.keras_function, self.running, self._can_drive = step.function, running, can_drive
+        self._step, self._mode, self._guard, self._attach = step, mode, guard, attach
         # For each trace that plain has: the `tf.function` that takes one batch, and its shortcuts.
-        # That is None until it is needed, for those that Keras had before the guard came.
+        # A trace that Keras made before the guard came has None, until it is needed.
         self._on_batch: dict[tf.data.IteratorSpec, tuple[Any, Shortcuts] | None] = dict.fromkeys(
-            generation.traced_iterators(keras_function)
+            step.traced_iterators()
         )
-        # Which of those each kind of source takes.
+        # The entry of `_on_batch` that each kind of source takes.
         self._by_kind: dict[Hashable, tuple[Any, Shortcuts]] = {}
 
     @property
@@ -83,12 +81,13 @@ class StepDriver:
         if name.startswith("__") or name == "keras_function":
             raise AttributeError(name)
         is_traceable = isinstance(self.keras_function, function_hooks.FunctionType)
-        traced = self.tf_functions if is_traceable else []
-        return getattr([self.keras_function, *traced][-1], name)
+        if is_traceable and self.tf_functions:
+            return getattr(self.tf_functions[-1], name)
+        return getattr(self.keras_function, name)
 
     def __call__(self, iterator: Any) -> Any:
         batches = iterator
-        if self._takes_a_list:
+        if self._step.takes_a_list:
             # `predict` has taken the batch itself, and passes it in a list.
             job = self.running.reference()
             batches = job and job.batches
@@ -109,14 +108,12 @@ class StepDriver:
             if batches.results and shortcut.names and self._mode != "predict":
                 # Hooks get Python's numbers anyway. A block's last logs may be the epoch's.
                 return dict(zip(shortcut.names, outputs, strict=True))
-            tensors = list(map(tf.convert_to_tensor, outputs))
-            return shortcut.concrete.function_type.pack_output(tensors)
+            return shortcut.pack_output(list(map(tf.convert_to_tensor, outputs)))
         try:
             if error is not None:
                 raise error
             if step is None:
-                batch = next(batches)
-                return self._generation.call_on_batch(self.keras_function, self._mode, batch)
+                return self._step.call_on_batch(next(batches))
             batches.position += 1
             result = step()
         except Exception:
@@ -130,12 +127,12 @@ class StepDriver:
         return result
 
     def _on_another_iterator(self, iterator: Any) -> Any:
-        """As Keras 2's `train_on_batch` passes one. In plain, it shares a trace with `fit`."""
+        """Keras 2's `train_on_batch` passes its own. In plain, it shares a trace with `fit`."""
         function = None
         try:
             job = self.running.get()
             is_ours = isinstance(iterator, tf.data.Iterator) and is_dense(iterator.element_spec)
-            is_ours = is_ours and self._generation.fetches_in_graph(self._mode)
+            is_ours = is_ours and self._step.fetches_in_graph
             if is_ours and (job is None or job.batches) and self._can_drive():
                 function, _ = self._function_for(iterator.element_spec, repr(iterator.element_spec))
         except Exception as fault:
@@ -168,7 +165,9 @@ class StepDriver:
         if batches.results:
             clock.stop_step()
             return None, None
-        return self._prepare(batches) if batches.error else (shortcut.bind(tensors), None)
+        if batches.error:
+            return self._prepare(batches)
+        return shortcut.bind(tensors), None
 
     def _function_for(self, element_spec: Any, kind: Hashable) -> tuple[Any, Shortcuts]:
         """Picks or adds a trace as Keras's function would, since each has its random streams."""
@@ -182,8 +181,7 @@ class StepDriver:
                     spec = spec.most_specific_common_supertype([each]) or spec
                 self._by_kind.clear()
             if (made := self._on_batch.get(spec)) is None:
-                (traced_for,) = spec._serialize()
-                function = self._generation.on_batch(self.keras_function, self._mode, traced_for)
+                function = self._step.taking_one_batch(spec)
                 made = self._on_batch[spec] = function, self._attach(function)
             self._by_kind[kind] = made
         return self._by_kind[kind]
@@ -191,7 +189,7 @@ class StepDriver:
     def _advance_counters(self, source: Source) -> None:
         """Where plain fetches inside its graph, the step that finds no batch is still counted."""
         job = source.job()
-        if job is None or not self._generation.fetches_in_graph(self._mode):
+        if job is None or not self._step.fetches_in_graph:
             return
         function, _ = self._function_for(source.element_spec, source.kind)
         if function_hooks.traced_graphs(function):
@@ -203,7 +201,7 @@ class StepDriver:
         return shortcuts.named((source.kind, shapes_of(tensors)), tensors, nest)
 
     def _nested(self, source: Source, tensors: Tensors) -> Any:
-        return [source.nest(tensors)] if self._takes_a_list else source.nest(tensors)
+        return [source.nest(tensors)] if self._step.takes_a_list else source.nest(tensors)
 
     def _run_ahead(self, job: Job, batches: Batches, shortcut: Shortcut, first: Tensors) -> None:
         def arguments(distance: int) -> Tensors | None:
@@ -211,7 +209,7 @@ class StepDriver:
             if tensors is None:
                 return None
             # Where plain fetches inside its graph, one trace takes all the batches of a source.
-            is_shared = self._generation.fetches_in_graph(self._mode)
+            is_shared = self._step.fetches_in_graph
             own = shortcut if is_shared else self._shortcut_for(batches.source, tensors)
             return own.arguments(tensors) if own and own.name == shortcut.name else None
 

@@ -6,6 +6,7 @@ import enum
 import inspect
 from typing import Any, NamedTuple
 
+from keras_xla_guard._compat.keras_callbacks import only_writes_logs
 from keras_xla_guard._keras import transparency
 
 
@@ -37,8 +38,9 @@ def policy_for(callbacks: Any, mode: str, api: Any) -> Policy:
     names = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
     if not transparency.is_keras_own(callbacks):
         return Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
-    # A training hook calls its older name by default.
-    names += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
+    if mode == "train":
+        # A training hook calls its older name by default.
+        names += ["on_batch_begin", "on_batch_end"]
     needs = [(_need_of(each, names, api), type(each).__name__) for each in callbacks.callbacks]
     stops = mode == "train" and any(type(c) is api.TerminateOnNaN for c in callbacks.callbacks)
     return Policy(*max(needs, default=(Need.NOTHING, "")), stops)
@@ -57,15 +59,9 @@ def _need_of(callback: Any, names: list[str], api: Any) -> Need:
         return Need.NOTHING if _are_empty(callback, names[:1]) else Need.SINGLE_STEPS
     if kind is api.ProgbarLogger:
         return Need.SHOWS_LOGS
-    if kind is api.TerminateOnNaN or (kind is api.TensorBoard and _only_writes_logs(callback)):
+    if kind is api.TerminateOnNaN or (kind is api.TensorBoard and only_writes_logs(callback)):
         return Need.READS_LOGS
     return Need.SINGLE_STEPS
-
-
-def _only_writes_logs(board: Any) -> bool:
-    """Not where it profiles or times batches, or numbers them by a variable as Keras 2 does."""
-    counts_in_python = board.update_freq == "epoch" or not hasattr(board, "_supports_tf_logs")
-    return counts_in_python and not (board._should_trace or board.write_steps_per_second)
 
 
 def epochs_sure_to_run(callbacks: Any, planned: int, api: Any) -> int:

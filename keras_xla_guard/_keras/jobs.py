@@ -12,26 +12,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from keras_xla_guard._compat import keras_adapters, keras_callbacks
+from keras_xla_guard._compat.keras_callbacks import WARNS_OF_SLOW_HOOKS
+from keras_xla_guard._compat.keras_loops import MODES
 from keras_xla_guard._faults import contain
 from keras_xla_guard._keras import hooks
 from keras_xla_guard._keras.clock import Clock
-from keras_xla_guard._keras.generations import Generation
 from keras_xla_guard._keras.hooks import Need, Policy
 from keras_xla_guard._keras.sources import ArraySource, Batches
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._report.time_spent import Account, TimeSpent
 from keras_xla_guard._schedule.messages import Outlook
 
-# For each of Keras's loops: the word in the names of its hooks and its function, and its stop flag.
-MODES = {"fit": "train", "evaluate": "test", "predict": "predict"}
 _METHODS = {mode: method for method, mode in MODES.items()}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-# A progress bar redraws no more often.
+# Keras's progress bar redraws at most this often.
 _SECONDS_BETWEEN_DRAWS = 0.05
-# Keras 2 warns of a hook that is slower than a step, as one is that gets the logs of several.
-_TIMES_HOOKS = "_check_timing"
 _serials = itertools.count(1)
-# By the list of callbacks, which a validation shares with its `fit`.
+# The running calls of `fit`, by their list of callbacks, which a validation shares with them.
 _fits: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
@@ -51,22 +49,22 @@ class Job:
         mode: str,
         data: Any,
         callbacks: Any,
-        generation: Generation,
         note: Callable[[Finding], object],
         account: Account,
     ) -> None:
         """`data` is Keras's object that counts the batches."""
         self.model, self.mode, self.note = model, mode, note
-        self._data, self._callbacks, self._generation = data, callbacks, generation
+        self._data, self._callbacks = data, callbacks
+        self._adapter = keras_adapters.adapter_for(model)
         self.fit = _fits.get(id(callbacks)) if mode != "train" else None
         self.serial: int = self.fit.serial if self.fit else next(_serials)
         self.clock: Clock = self.fit.clock if self.fit else Clock(account)
         self.step = self.epoch = 0
         self.policy = Policy(Need.SINGLE_STEPS, "")
         # Set by whoever starts the job.
-        self.is_driven: Callable[[], bool] = bool
+        self.is_driven: Callable[[], bool] = lambda: False
         self.why_not_driven = ""
-        self.at_end: Callable[[TimeSpent | None], object] = bool
+        self.at_end: Callable[[TimeSpent | None], object] = lambda spent: None
         self.batches: Batches | None = None
         self._pending: collections.deque[Callable[[], object]] = collections.deque()
         self._next_draw, self._epochs_sure = 0.0, 1
@@ -88,7 +86,7 @@ class Job:
             _fits[id(callbacks)] = self
             turns.update(on_epoch_begin=self._epoch_begin, on_epoch_end=_at_once)
         ours = {name: self._stand_in(name, turn_of) for name, turn_of in turns.items()}
-        self._restore = {name: vars(callbacks).get(name) for name in (*ours, _TIMES_HOOKS)}
+        self._restore = {name: vars(callbacks).get(name) for name in (*ours, WARNS_OF_SLOW_HOOKS)}
         vars(callbacks).update(ours)
 
     def read(self, batches: Batches | None) -> None:
@@ -119,7 +117,7 @@ class Job:
         """Keras reads the stop flag only after a step, so one that is set leaves just this step."""
         if getattr(self.model, _STOP_FLAGS[self.mode], False):
             return 1
-        return (self._generation.batch_count(self._data) or sys.maxsize) - self.step
+        return (self._adapter.batch_count(self._data) or sys.maxsize) - self.step
 
     @property
     def why_single(self) -> str:
@@ -131,11 +129,11 @@ class Job:
         return self.batches.source.why_not_ahead if self.batches else ""
 
     def outlook(self) -> Outlook:
-        batches, fit = self._generation.batch_count(self._data), self.fit or self
+        batches, fit = self._adapter.batch_count(self._data), self.fit or self
         if batches is None:
             return Outlook(self.serial, why_single=self.why_single, waited=self.clock.waited)
         planned = fit._epochs_planned
-        per_call = self._generation.adapter.steps_per_execution(self.model)
+        per_call = self._adapter.steps_per_execution(self.model)
         sure, most = (
             max(batches * epochs - self.step, 0) / per_call
             for epochs in (min(fit._epochs_sure, planned), planned)
@@ -146,18 +144,13 @@ class Job:
 
     @property
     def _epochs_planned(self) -> int:
-        """The running one included."""
+        """How many epochs the script has asked for from here on, the running one included."""
         params = getattr(self._callbacks, "params", None) or {}
         return max(int(params.get("epochs") or 1) - self.epoch, 1) if self.mode == "train" else 1
 
     def start_new_line(self) -> bool:
         """Whether a message has to leave the progress bar's line, which is then forgotten."""
-        bar = getattr(getattr(self._callbacks, "_progbar", None), "progbar", None)
-        if not (getattr(bar, "_dynamic_display", False) and getattr(bar, "_prev_total_width", 0)):
-            return False
-        # The next redraw must not erase the message as if it were the old bar.
-        bar._prev_total_width = 0  # type: ignore[union-attr]
-        return True
+        return keras_callbacks.leave_progress_line(self._callbacks)
 
     def _stand_in(self, name: str, turn_of: Callable[..., _Turn]) -> Callable[..., None]:
         """Keras calls it in place of that hook, which runs whatever happens to the guard's part."""
@@ -212,7 +205,7 @@ class Job:
 
     def _look_at_callbacks(self) -> None:
         """At the start of each epoch, since any hook may have added hooks or other callbacks."""
-        callbacks, api = self._callbacks, self._generation.adapter.api.callbacks
+        callbacks, api = self._callbacks, self._adapter.api.callbacks
         self.policy = hooks.policy_for(callbacks, self.mode, api)
         if self._is_patched:
             self.policy = Policy(Need.SINGLE_STEPS, type(callbacks).__name__)
@@ -220,11 +213,12 @@ class Job:
             # Only the driver sees a step's error, and so can show the pending logs ahead of it.
             self.policy = self.policy._replace(need=Need.SINGLE_STEPS)
         self._epochs_sure = hooks.epochs_sure_to_run(callbacks, self._epochs_planned, api)
-        if self._restore.get(_TIMES_HOOKS):
-            setattr(callbacks, _TIMES_HOOKS, self.policy.need is Need.SINGLE_STEPS)
+        if self._restore.get(WARNS_OF_SLOW_HOOKS):
+            # A hook that gets the logs of several steps at once would seem slow.
+            setattr(callbacks, WARNS_OF_SLOW_HOOKS, self.policy.need is Need.SINGLE_STEPS)
 
     def show_logs(self) -> None:
-        """Gives the progress bar those that it has not had yet."""
+        """Gives the progress bar the logs that it has not had yet."""
         while self._pending:
             self._pending.popleft()()
 

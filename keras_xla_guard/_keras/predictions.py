@@ -6,7 +6,6 @@ Keras keeps every batch's result on the device, joins them there, and copies the
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard import _host as host
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import keras_loops, tf_internals
 from keras_xla_guard._faults import let_through
 from keras_xla_guard._graph.evaluate import byte_size
 
@@ -131,43 +130,17 @@ def replacements(names: Mapping[str, Any], expected_batches: Callable[[], int]) 
 
     It makes its lists by mapping `lambda batch: [batch]` over the first result.
     """
-    is_keras_3 = "convert_to_np_if_not_ragged" in names
-    nest = names["tree"] if is_keras_3 else names["tf"].nest
 
     @_tried_twice
     def on_leaf(function: Callable[[Any], Any], leaf: Any) -> Any:
         result = function(leaf)
         return Output(leaf, expected_batches) if type(result) is list else result
 
-    def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
-        return nest.map_structure(functools.partial(on_leaf, function), structure)
-
     @_tried_twice
-    def join(output: Output) -> Any:
-        return output.joined(names["potentially_ragged_concat"])
+    def join(concat: Callable[[list[Any]], Any], output: Output) -> Any:
+        return output.joined(concat)
 
-    def to_numpy(joined: Any) -> Any:
-        if isinstance(joined, np.ndarray):
-            return joined
-        return names["convert_to_np_if_not_ragged"](joined)
-
-    own_nest = _Overlay(nest, map_structure=map_structure)
-    if is_keras_3:
-        own = {"tree": own_nest, "convert_to_np_if_not_ragged": to_numpy}
-    else:
-        own = {"tf": _Overlay(names["tf"], nest=own_nest)}
-    return {**own, "potentially_ragged_concat": join}
-
-
-class _Overlay:
-    """A module, with other objects behind some of its names."""
-
-    def __init__(self, module: Any, **own: Any) -> None:
-        self._module = module
-        vars(self).update(own)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    return keras_loops.replacements_for_results(names, on_leaf, join)
 
 
 def _row_of(batch: Any) -> tuple[tf.DType, tuple[int, ...]] | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat.keras_arrays import Order
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
 from keras_xla_guard._rewrite.templates import Operand, template
@@ -20,19 +21,35 @@ _MOST_ROWS_KEPT = 4096
 Orders = Iterator[np.ndarray]
 
 
-def random_orders(rows: int) -> Orders:
+def orders_for(order: Order, rows: int) -> Callable[[], Orders | None] | None:
+    """A function that gives a new iterator its orders, or None for the rows as they are.
+
+    There is no such function where Keras's own pipeline would raise an error.
+    """
+    if order is Order.AS_GIVEN:
+        return lambda: None
+    if order is Order.SHUFFLED_STATELESSLY:
+        return functools.partial(itertools.repeat, _fixed_order(rows))
+    if (seed := tf_internals.global_seed()) is None:
+        # Under op determinism, TensorFlow refuses to shuffle without a seed.
+        return None if tf_internals.is_deterministic() else functools.partial(_random_orders, rows)
+    if order is Order.SHUFFLED_BY_ONE_KERNEL:
+        return functools.partial(_seeded_orders, rows, seed)
+    return functools.partial(itertools.repeat, next(_seeded_orders(rows, seed)))
+
+
+def _random_orders(rows: int) -> Orders:
     """Without a seed, from a generator of their own, so that NumPy's global one stays put."""
     return map(np.random.default_rng().permutation, itertools.repeat(rows))
 
 
-def seeded_orders(rows: int, seed: int) -> Orders:
+def _seeded_orders(rows: int, seed: int) -> Orders:
     """What `tf.random.shuffle` gives in turn, as the first random op of a new function."""
     draw = _first_order if rows <= _MOST_ROWS_KEPT else _first_order.__wrapped__
     return itertools.chain([draw(rows, seed)], _LaterOrders(rows, seed))
 
 
-def fixed_order(rows: int) -> np.ndarray:
-    """That of Keras 3.16, which does not depend on the seed."""
+def _fixed_order(rows: int) -> np.ndarray:
     draw = _stateless_order if rows <= _MOST_ROWS_KEPT else _stateless_order.__wrapped__
     return draw(rows)
 

@@ -7,17 +7,17 @@ import functools
 import itertools
 import operator
 import time
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_xla_guard._compat import tf_internals
+from keras_xla_guard._compat import iterators, tf_internals
+from keras_xla_guard._compat.keras_arrays import Arrays
 from keras_xla_guard._faults import contain
 from keras_xla_guard._graph import datasets
-from keras_xla_guard._keras import pipelines
+from keras_xla_guard._keras import shuffling
 from keras_xla_guard._keras.shuffling import Orders
 
 Tensors = list[tf.Tensor]
@@ -108,28 +108,28 @@ class Source:
 class ArraySource(Source):
     """Arrays, tensors and data frames, which need no `tf.data`."""
 
-    def __init__(
-        self,
-        arrays: Any,
-        batch_size: int,
-        orders: Callable[[], Orders | None],
-        passes: int,
-    ) -> None:
-        """`arrays` is a nest of dense tensors. Each iterator makes `passes` over their rows, in the
-        `orders` that it gets at its start, or else as they are.
-        """
-        tensors = [each for each in tf.nest.flatten(arrays) if each is not None]
+    def __init__(self, arrays: Arrays, orders: Callable[[], Orders | None]) -> None:
+        """Each iterator takes the rows in the `orders` that it gets at its start, if any."""
+        tensors = [each for each in tf.nest.flatten(arrays.nest) if each is not None]
         self.arrays = [tf_internals.as_array(each) for each in tensors]
-        self.rows, self.batch_size = len(self.arrays[0]), batch_size
-        self.orders, self.passes = orders, passes
-        size = None if self.rows % batch_size else batch_size
+        self.rows, self.batch_size = arrays.rows, arrays.batch_size
+        self.orders, self.passes = orders, arrays.passes
+        size = None if self.rows % self.batch_size else self.batch_size
 
         def spec_of(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
             return (
                 None if tensor is None else tf.TensorSpec([size, *tensor.shape[1:]], tensor.dtype)
             )
 
-        super().__init__(tf.nest.map_structure(spec_of, arrays))
+        super().__init__(tf.nest.map_structure(spec_of, arrays.nest))
+
+    @classmethod
+    def of(cls, arrays: Arrays | None) -> ArraySource | None:
+        """None where Keras's pipeline is needed, or is faster."""
+        if arrays is None or (orders := shuffling.orders_for(arrays.order, arrays.rows)) is None:
+            return None
+        source = cls(arrays, orders)
+        return None if source.is_worth_prefetching else source
 
     @property
     def has_a_short_batch(self) -> bool:
@@ -230,7 +230,7 @@ class _DatasetBatches(Batches):
         self._ahead: collections.deque[Tensors | Exception] = collections.deque()
         self._first, self._clock = 0, source.job().clock
         start = time.perf_counter()
-        self._fetch = pipelines.batch_reader(dataset)
+        self._fetch = iterators.batch_reader(dataset)
         self._clock.input += time.perf_counter() - start
 
     def _look(self, distance: int) -> Tensors | Exception:
@@ -283,11 +283,6 @@ def is_dense(element_spec: Any) -> bool:
 
 def shapes_of(tensors: Tensors) -> tuple[tuple[int, ...], ...]:
     return tuple(map(tf_internals.shape_tuple, tensors))
-
-
-def adopt(source: Source, job: Any) -> None:
-    """Weakly, since Keras keeps the source of its validation data on the model."""
-    source.job = weakref.ref(job)
 
 
 def _nested(pack: Callable[[Iterator[tf.Tensor]], Any], tensors: Tensors) -> Any:

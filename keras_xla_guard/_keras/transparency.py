@@ -124,7 +124,8 @@ class Fingerprint:
         try:
             check_is_keras_own(thing)
             self._objects.append(thing)
-            self.layers += [thing] if is_a_layer else []
+            if is_a_layer:
+                self.layers.append(thing)
             attributes = [
                 (name, self._describe(value))
                 for name, value in vars(thing).items()
@@ -178,7 +179,7 @@ def _module_behind(function: Any) -> str:
     return getattr(inspect.unwrap(function), "__globals__", {}).get("__name__", "")
 
 
-# The members that each had when it last passed. Checking them takes longer than a small job.
+# The members that each class had when it last passed. Checking them takes longer than a small job.
 _passed_classes: dict[type, list[Any]] = {}
 
 

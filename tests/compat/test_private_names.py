@@ -16,6 +16,7 @@ from keras_xla_guard._compat import (
     dry_calls,
     function_hooks,
     keras_internals,
+    keras_loops,
     tf_internals,
     xla_ops,
 )
@@ -48,20 +49,20 @@ def private_names(tree):
                 getattr(node.value, "id", "") not in ("self", "cls") and node.attr not in own
             )
             is_private = is_foreign and node.attr.startswith("_") and not ALLOWED.match(node.attr)
-            yield from [node.attr] * (is_private or node.attr in UNDOCUMENTED)
+            if is_private or node.attr in UNDOCUMENTED:
+                yield node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             is_private = re.fullmatch(r"_[A-Za-z]\w*", node.value) and not ALLOWED.match(node.value)
-            yield from [node.value] * bool(is_private or node.value in UNDOCUMENTED)
+            if is_private or node.value in UNDOCUMENTED:
+                yield node.value
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from PRIVATE_MODULES.findall(ast.unparse(node))
 
 
 def test_no_other_package_uses_a_private_name():
-    # The fault barrier reads Python's own frames, and `_keras` is the adapter for Keras's loops.
+    # The fault barrier reads Python's own frames.
     files = [
-        each
-        for each in PACKAGE.rglob("*.py")
-        if {"_compat", "_keras", "_faults.py"}.isdisjoint(each.parts)
+        each for each in PACKAGE.rglob("*.py") if {"_compat", "_faults.py"}.isdisjoint(each.parts)
     ]
     found = {
         (each.name, name) for each in files for name in private_names(ast.parse(each.read_text()))
@@ -142,6 +143,6 @@ def test_what_is_read_from_keras_frames():
     model = small_model(Spy(name="spy"))
     model.fit(normal(8, 4), normal(8, 1), 2, verbose=0)
     assert seen == {"layers": [model.name, "spy"], "trainer": True}
-    assert keras_internals.keras_loop_behind(keras.Model.fit).__name__ == "fit"
+    assert keras_loops.body_of(keras.Model.fit).__name__ == "fit"
     assert keras_internals.tf_functions_in(model.train_function)
     assert "spy" in keras_internals.layer_names(model)
