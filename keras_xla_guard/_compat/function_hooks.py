@@ -55,11 +55,10 @@ class TracedFunction(NamedTuple):
     def of(cls, concrete: Any, atomic: Any = None) -> TracedFunction:
         atomic = atomic or concrete._inference_function
         graph, count = atomic.graph, len(atomic.function_type.flat_outputs)
-        # Anything else among the captures is worked out anew for each call.
-        is_fixed = all(
-            type(each) is tf.__internal__.EagerTensor for each in concrete._captured_inputs
-        )
-        arguments = len(graph.inputs) - len(concrete._captured_inputs) * is_fixed
+        arguments, captured = len(graph.inputs), concrete._captured_inputs
+        # A capture that is no tensor is worked out anew for each call, so then all are arguments.
+        if all(type(each) is tf.__internal__.EagerTensor for each in captured):
+            arguments -= len(captured)
         must_compile = concrete._attrs.get(attributes.MUST_COMPILE)
         return cls(
             tf.compat.as_str(atomic.name),
@@ -248,7 +247,11 @@ def on_enclosing_trace(hook: Hook) -> None:
 
 
 def _only_for(graph: Any, hook: Hook) -> Hook:
-    return hook._replace(call=lambda concrete: concrete.graph is graph and hook.call(concrete))
+    def call(concrete: Any) -> None:
+        if concrete.graph is graph:
+            hook.call(concrete)
+
+    return hook._replace(call=call)
 
 
 def redirect_eager_calls(concrete: Any, intercept: Interceptor, role: Role = Role.WHOLE) -> None:

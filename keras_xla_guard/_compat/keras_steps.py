@@ -1,10 +1,7 @@
 """How a model's `train_function`, `test_function` or `predict_function` gets its batch.
 
-| Keras       | Training and evaluation          | Prediction                       |
-|-------------|----------------------------------|----------------------------------|
-| 2           | An iterator, read in the graph   | The same                         |
-| 3.4 to 3.15 | An iterator, read in the graph   | A list that holds the batch      |
-| 3.16 on     | An iterator, read before a graph | A list that holds the batch      |
+It is passed an iterator, which it reads inside its graph. From Keras 3.16 on it reads the iterator
+first, so the graph sees the batch's exact shapes. `predict` of Keras 3 passes the batch in a list.
 """
 
 from __future__ import annotations

@@ -252,7 +252,10 @@ def is_deterministic() -> bool:
 
 
 def set_deterministic(enabled: bool) -> None:
-    (config.enable_op_determinism if enabled else config.disable_op_determinism)()
+    if enabled:
+        config.enable_op_determinism()
+    else:
+        config.disable_op_determinism()
 
 
 def uses_onednn() -> bool:

@@ -112,10 +112,11 @@ class TracedCall:
         for place in self._places:
             leaves[place] = next(results)
         attached = [(place, name, next(results)) for place, name in self._attached]
-        for place, name, value in attached if keras_calls.is_recorded() else ():
-            if name == keras_calls.LOGITS and place in self._activations:
-                # A tape has to see that the output follows from its logits.
-                leaves[place] = self._activations[place](value)
+        if keras_calls.is_recorded():
+            # A tape has to see that an output follows from its logits.
+            for place, name, value in attached:
+                if name == keras_calls.LOGITS and place in self._activations:
+                    leaves[place] = self._activations[place](value)
         for place, name, value in attached:
             setattr(leaves[place], name, value)
         for layer, loss in zip(self._with_losses, results, strict=True):
