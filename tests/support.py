@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard import guard, report
-from keras_xla_guard._cache import forms, plans
+from keras_xla_guard._cache import plans
 from keras_xla_guard._compat.tf_internals import as_array
 from keras_xla_guard._runtime import background
 
@@ -161,7 +161,7 @@ def run_python(code, *arguments, status=0, **environment):
 
 def forget_this_process():
     """What earlier models have taught the guard, as if the process were new."""
-    for each in (plans._in_process, plans._architectures, forms._in_process):
+    for each in (plans._in_process, plans._architectures):
         each.clear()
     background._collective_steps.clear()
 

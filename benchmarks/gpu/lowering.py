@@ -43,7 +43,7 @@ class Call:
 
     @classmethod
     def of(cls, region: Region, inputs: list[tf.Tensor]) -> Call:
-        constants = [region.form.used.index(index) for index in region.form.constants]
+        constants = [region.lowered.used.index(index) for index in region.lowered.constants]
         return cls(region.lowered.graph, region.xla_inputs(inputs), constants)
 
     def hlo(self) -> str:

@@ -77,7 +77,7 @@ def compile_step(
                 policy = policy.excluding(scatters, Obstacle("serial-scatter"))
                 break
             regions[wanted] = region
-            takes_flag = layout is Layout.ATOMIC and region.form.can_fail_in_a_step
+            takes_flag = layout is Layout.ATOMIC and region.lowered.can_fail_in_a_step
         else:
             return Executable(prepared, policy, plan, layout, regions)
 

@@ -179,7 +179,7 @@ def fingerprint(builder: Builder, host: str, region: Region, inputs: list[Value]
             words.append(on_host.value("Reshape", on_host.value("Cast", rank, DstT=tf.int64), flat))
     for alike in by_dtype.values():
         words += runnable(builder.value("ShapeN", alike, out_type=tf.int64), host).node.outputs
-    for index in region.form.constants:
+    for index in region.lowered.constants:
         value = inputs[index]
         if value.dtype.is_floating:
             value = on_host.value("Cast", value, DstT=tf.float64)

@@ -131,12 +131,12 @@ def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
     limits = _add_limits(outer)
     whole = dict(zip(map(Value, graph.args), stacked + captures, strict=True))
     builder, inputs = Builder(outer.nodes), []
-    if not all(region.inputs[index] in whole for index in region.form.used):
+    if not all(region.inputs[index] in whole for index in region.lowered.used):
         batches = _unstacked(builder, stacked, size)
         inputs = [_up_to_the_region(executable, outer, batch + captures) for batch in batches]
     checks = [node for node in outer.nodes if node.is_stateful]
     builder, taken, are_stacked = Builder(outer.nodes, device=region.plan.colour.device), [], []
-    for index in region.form.used:
+    for index in region.lowered.used:
         value, each_steps = region.inputs[index], [each[index] for each in inputs]
         # The batches have the same shapes, and so agree in what follows from those.
         is_shared = whole.get(value) in captures or value in executable.prepared.knowledge
@@ -145,8 +145,8 @@ def in_a_loop(executable: Executable, count: int, size: int) -> MergedSteps:
         else:
             taken.append(each_steps[0] if is_shared else builder.value("Pack", each_steps))
         are_stacked.append(not is_shared)
-    taken += [builder.constant(each) for each in region.form.parameters]
-    are_stacked += [False] * len(region.form.parameters)
+    taken += [builder.constant(each) for each in region.lowered.parameters]
+    are_stacked += [False] * len(region.lowered.parameters)
     step = region.lowered.graph
     results = [step.results[region.plan.outputs.index(value)] for value in graph.results]
     step = Graph(step.args, step.nodes, [*results, step.results[-1]])

@@ -46,7 +46,7 @@ def build_program(
     prepared: Prepared, plan: Plan, regions: Mapping[RegionPlan, Region], layout: Layout
 ) -> Program:
     graph = prepared.graph
-    can_fail = any(region.form.can_fail_in_a_step for region in regions.values())
+    can_fail = any(region.lowered.can_fail_in_a_step for region in regions.values())
     units = plan.schedules[graph]
     if layout is Layout.ATOMIC and len(units) == len(regions) == 1:
         (region,) = regions.values()
@@ -106,7 +106,7 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
     """
     arguments = {Value(arg): index for index, arg in enumerate(graph.args)}
     outputs = {value: index for index, value in enumerate(region.plan.outputs)}
-    taken = [arguments[region.inputs[index]] for index in region.form.used]
+    taken = [arguments[region.inputs[index]] for index in region.lowered.used]
     given = [*(outputs[value] for value in graph.results), -1]
     launch, parameters, count = region.launch, region.parameters, len(graph.args)
 
@@ -136,7 +136,7 @@ class Assembler:
 
     @property
     def takes_tables(self) -> bool:
-        can_fail = any(region.form.can_fail_in_a_step for region in self.regions.values())
+        can_fail = any(region.lowered.can_fail_in_a_step for region in self.regions.values())
         return self.layout is Layout.GATED or (self.layout is Layout.DIRECT and can_fail)
 
     def assemble(self, graph: Graph) -> Graph:
@@ -210,8 +210,8 @@ class Assembler:
         """Returns the region's outputs, and the node that calls XLA."""
         builder = Builder(graph.nodes, device=region.plan.colour.device)
         self.calls.append(region.xla)
-        taken = [inputs[index] for index in region.form.used]
-        taken += [builder.constant(each) for each in region.form.parameters]
+        taken = [inputs[index] for index in region.lowered.used]
+        taken += [builder.constant(each) for each in region.lowered.parameters]
         if region.requirements.takes_flag and self.flag is not None:
             taken.append(self.flag)
         call = region.definition.call_node(builder, taken, after)
@@ -240,7 +240,7 @@ class Assembler:
             ends.append(end)
         outputs, call = self._launch(graph, region, inputs, after + for_xla)
         done = call
-        if region.form.can_fail_in_a_step:
+        if region.lowered.can_fail_in_a_step:
             failed, done = fork(on_host, on_host.value("Cast", call.outputs[-1], DstT=tf.bool))
             builder.constant(0, after=[call])
             outputs = [builder.value("Identity", value, after=[done]) for value in outputs]
@@ -259,5 +259,5 @@ class Assembler:
             pairs = zip(outputs, plain.outputs, strict=True)
             outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
             done = join(builder, [done, plain])
-            ends += [done] * region.form.can_fail_in_a_step
+            ends += [done] * region.lowered.can_fail_in_a_step
         return outputs, done

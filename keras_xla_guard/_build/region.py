@@ -13,8 +13,6 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_xla_guard._build.xla_form import XlaForm, key_for
-from keras_xla_guard._cache import forms
 from keras_xla_guard._cache.folder import machine_code
 from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._compat.tf_internals import FlatCall
@@ -29,7 +27,7 @@ from keras_xla_guard._rewrite.check_order import write_after_checks
 from keras_xla_guard._rewrite.checks import FLAG_DTYPE
 from keras_xla_guard._rewrite.context import Requirements
 from keras_xla_guard._rewrite.loop_bounds import cut_loops_short
-from keras_xla_guard._rewrite.lower import Lowered, lower
+from keras_xla_guard._rewrite.lower import lower
 
 Result = TypeVar("Result")
 _serials = itertools.count(1)
@@ -55,14 +53,8 @@ class Region:
         self.graph, self.inputs = cutting.graph, cutting.inputs
         if requirements.most_iterations is not None:
             cut_loops_short(self.graph, requirements.most_iterations)
-        self._form_key = key_for(self.graph, requirements, self._setting)
-        stored = forms.recall(self._form_key) if self._form_key else None
-        self._is_form_stored = stored is not None
-        if stored is None:
-            self.form = XlaForm.of(self.graph, self.lowered, self.definition_with_nodes)
-        else:
-            self.form = XlaForm.from_bytes(stored)
-        self.definition = self.form.definition
+        self.lowered = lower(self.graph, requirements)
+        self.definition = self.define_compiled(self.lowered.graph, "region")
         # These three go by position among the inputs.
         self.variable_dtypes = variable_dtypes(self.graph)
         written = written_handles(self.graph.nodes)
@@ -73,33 +65,14 @@ class Region:
             if index not in self.variable_dtypes and not value.shape.is_fully_defined()
         ]
 
-    @property
-    def _setting(self) -> str:
-        return f"{tf_internals.compiler_setting()} {self.plan.colour.is_relaxed}"
-
     def define_compiled(self, graph: Graph, label: str) -> Definition:
-        return define(graph, label, Form.COMPILED, self._setting)
-
-    @functools.cached_property
-    def lowered(self) -> Lowered:
-        """The graph behind `form`. A stored form runs without it."""
-        return lower(self.graph, self.requirements)
-
-    @functools.cached_property
-    def definition_with_nodes(self) -> Definition:
-        """For finding the ops that the compiler names."""
-        return self.define_compiled(self.lowered.graph, "region")
-
-    def store_form(self) -> None:
-        if self._form_key and not self._is_form_stored:
-            self._is_form_stored = True
-            forms.remember(self._form_key, self.form.to_bytes())
+        setting = f"{tf_internals.compiler_setting()} {self.plan.colour.is_relaxed}"
+        return define(graph, label, Form.COMPILED, setting)
 
     @property
     def sped_up(self) -> list[tuple[Node, str]]:
         """The ops that a speed pass has replaced, each with the id of its finding."""
-        nodes = list(self.graph.walk())
-        return [(nodes[place].source, finding) for place, finding in self.form.sped_up]
+        return self.lowered.sped_up
 
     @functools.cached_property
     def copyable_variables(self) -> dict[int, tf.DType]:
@@ -107,7 +80,7 @@ class Region:
 
     @functools.cached_property
     def parameters(self) -> list[tf.Tensor]:
-        return [self._on_its_device(tf.constant(each)) for each in self.form.parameters]
+        return [self._on_its_device(tf.constant(each)) for each in self.lowered.parameters]
 
     @functools.cached_property
     def raised_flag(self) -> tf.Tensor:
@@ -158,7 +131,7 @@ class Region:
     def key(self, inputs: list[tf.Tensor]) -> ShapeKey:
         return ShapeKey(
             tuple(tf_internals.shape_tuple(inputs[index]) for index in self.unsized),
-            tuple(inputs[index].numpy().tobytes() for index in self.form.constants),
+            tuple(inputs[index].numpy().tobytes() for index in self.lowered.constants),
         )
 
     def code_name(self, key: ShapeKey) -> str:
@@ -169,7 +142,7 @@ class Region:
 
     def has_an_empty_input(self, inputs: list[tf.Tensor]) -> bool:
         """XLA often mishandles one. An input that is empty in the trace too does not count."""
-        unsized = [index for index in self.unsized if index not in self.form.constants]
+        unsized = [index for index in self.unsized if index not in self.lowered.constants]
         if not any(node.bodies for node in self.plan.nodes):
             # An empty list of axes or indices is everyday work, except to a loop.
             unsized = [index for index in unsized if not inputs[index].dtype.is_integer]
@@ -179,7 +152,7 @@ class Region:
     def xla_inputs(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """What the form for XLA takes when it runs on its own."""
         flag = [self.raised_flag] if self.requirements.takes_flag else []
-        return [inputs[index] for index in self.form.used] + self.parameters + flag
+        return [inputs[index] for index in self.lowered.used] + self.parameters + flag
 
     def run_plain(self, inputs: list[tf.Tensor], optimized: bool) -> list[tf.Tensor]:
         with tf.device(self.plan.colour.device):

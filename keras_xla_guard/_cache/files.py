@@ -14,6 +14,7 @@ MOST_BYTES = 2 << 30
 _OWN_FILES = (
     "[0-9a-f]" * 32 + ".json",
     "code-[0-9]/*/*/*.pb",
+    # Earlier releases kept lowered regions. Nothing reads them, so they are the first to go.
     "regions-[0-9]/*/" + "[0-9a-f]" * 64,
 )
 

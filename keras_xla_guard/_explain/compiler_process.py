@@ -26,12 +26,12 @@ _EMITTER_FLAG = "--xla_dump_emitter_re=llvm"
 
 def job_for(region: Region, inputs: list[tf.Tensor], deterministic: bool) -> replay.Job:
     arguments, form = [], readable_form(region)
-    pairs = itertools.zip_longest(region.form.used, region.xla_inputs(inputs))
+    pairs = itertools.zip_longest(region.lowered.used, region.xla_inputs(inputs))
     for index, tensor in pairs:
         is_variable = index in region.variable_dtypes
         if is_variable:
             tensor = content_of(tensor, region.variable_dtypes[index])
-        is_sent = index in region.form.constants or tensor.shape.num_elements() <= _LARGEST_SENT
+        is_sent = index in region.lowered.constants or tensor.shape.num_elements() <= _LARGEST_SENT
         content = tensor.numpy() if is_sent else None
         arguments.append(replay.Input(tensor.dtype.name, tuple(tensor.shape), content, is_variable))
     return replay.Job(

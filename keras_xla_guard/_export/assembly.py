@@ -71,7 +71,7 @@ class _Standalone(Assembler):
         builder = Builder(graph.nodes, device="" if device == self.default_device else device)
         if region not in self.approved:
             outputs = self._in_plain(region, builder, inputs, after)
-        elif region.unsized or region.form.constants:
+        elif region.unsized or region.lowered.constants:
             key = fingerprint(builder, _HOST, region, inputs)
             on_host = Builder(graph.nodes, device=_HOST)
             is_it = on_host.value("Equal", key, on_host.constant(self.approved[region], tf.int64))
@@ -98,10 +98,10 @@ class _Standalone(Assembler):
     ) -> list[Value]:
         """If a check fails, XLA has written nothing, and the plain form runs or raises."""
         self.protos += region.definition.protos
-        taken = [inputs[index] for index in region.form.used]
-        taken += [builder.constant(each) for each in region.form.parameters]
+        taken = [inputs[index] for index in region.lowered.used]
+        taken += [builder.constant(each) for each in region.lowered.parameters]
         *outputs, flag = region.definition.call_node(builder, taken, after).outputs
-        if not region.form.can_fail_in_a_step:
+        if not region.lowered.can_fail_in_a_step:
             return outputs
         return _branch(
             builder,

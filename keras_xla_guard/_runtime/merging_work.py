@@ -99,6 +99,4 @@ def _in_a_loop(
     except (tf.errors.OpError, MemoryError) as error:
         raise Inconclusive from error  # Plain has refused this batch, or memory is short.
     host.release_freed_memory()
-    for region in executable.regions.values() if is_ready else ():
-        region.store_form()
     return steps if is_ready else None

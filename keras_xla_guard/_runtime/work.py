@@ -73,8 +73,6 @@ def make_ready(
     recall.update(lambda entry: entry.with_failures_of(executable.policy, executable.prepared))
     if verdict.approvals:
         host.release_freed_memory()
-        for region, _ in verdict.approvals:
-            region.store_form()
         is_compared = request.depth is Depth.COMPARE and not verdict.is_unverified
         names = [r.code_name(r.key(inputs)) for r, inputs in verdict.approvals if is_compared]
         recall.update(lambda entry: entry.with_code(variant, snapshot.signature, names))

@@ -19,7 +19,7 @@ from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault
 
 def explain(region: Region, inputs: list[tf.Tensor], message: str) -> Failed:
     check_installation(region.plan.colour.device, message)
-    culprit = named_op(region, region.definition_with_nodes, message)
+    culprit = named_op(region, region.definition, message)
     # With padding in the region, the first remedy is to do without it.
     can_bisect = not region.requirements.padded and has_room_for_code(region.plan.colour.device)
     if culprit is None and can_bisect:

@@ -62,7 +62,7 @@ def _form_for(
     region: Region, inputs: list[tf.Tensor], device_type: str
 ) -> tuple[Function, list[tf.Tensor], str | None]:
     """The function to lower, its inputs, and the platform to name if it is not the region's."""
-    device, used = region.plan.colour.device, region.form.used
+    device, used = region.plan.colour.device, region.lowered.used
     taken = region.xla_inputs(inputs)
     if target.device_type(device) == device_type and target.is_present(device):
         return Function(readable_form(region)), taken, None

@@ -33,7 +33,7 @@ def made_up_inputs(
 def _zeros_for(region: Region, index: int, value: Value, open_size: int) -> tf.Tensor | None:
     if value.dtype in (tf.resource, tf.variant):
         return None
-    if index in region.form.constants:
+    if index in region.lowered.constants:
         # Zeros for a size or an axis would raise errors that no real step has.
         content = static_value(value)
         return None if content is None else tf.constant(content, value.dtype)

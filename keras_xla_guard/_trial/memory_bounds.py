@@ -42,7 +42,7 @@ def oversized_buffer(
     for shape, opcode, name in (
         m.groups() for m in map(_INSTRUCTION.search, hlo.splitlines()) if m
     ):
-        written = region.definition_with_nodes.nodes.get((name or "").rpartition("/")[2])
+        written = region.definition.nodes.get((name or "").rpartition("/")[2])
         node, sizes = written and written.source, _array_bytes(shape)
         if opcode == "while" and node in loose and sum(sizes) > MOST_SPARE_STACK_BYTES:
             detail = f"It may end early, and XLA would reserve {sum(sizes) >> 20:,} MiB for it."

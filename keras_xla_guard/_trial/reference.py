@@ -44,7 +44,7 @@ class Reference:
     def of(cls, region: Region) -> Reference:
         precision = Precision.lowest_in(region.graph.walk(), region.plan.colour.device)
         variables = region.variable_dtypes, region.written
-        return cls(region.run_plain, region.graph, *variables, region.form.constants, precision)
+        return cls(region.run_plain, region.graph, *variables, region.lowered.constants, precision)
 
     @functools.cached_property
     def _ahead_of_thresholds(self) -> set[Node]:

@@ -44,7 +44,7 @@ def _resized(region: Region, inputs: list[tf.Tensor], key: ShapeKey) -> list[tf.
     for index, shape in zip(region.unsized, key.shapes, strict=True):
         if inputs[index].shape != shape:
             resized[index] = tf.zeros(shape, inputs[index].dtype)
-    for index, content in zip(region.form.constants, key.constants, strict=True):
+    for index, content in zip(region.lowered.constants, key.constants, strict=True):
         numbers = np.frombuffer(content, inputs[index].dtype.as_numpy_dtype)
         resized[index] = tf.constant(numbers.reshape(resized[index].shape))
     return resized
@@ -53,7 +53,7 @@ def _resized(region: Region, inputs: list[tf.Tensor], key: ShapeKey) -> list[tf.
 def foreseen_keys(region: Region, inputs: list[tf.Tensor]) -> list[ShapeKey]:
     """A size that is drawn at random will vary, so there is no need to wait and see."""
     other = list(inputs)
-    for index in region.form.constants:
+    for index in region.lowered.constants:
         sources = data_ancestors(
             [region.inputs[index].node], through=lambda n: n.op not in MEASURES
         )

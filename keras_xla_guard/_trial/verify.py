@@ -492,7 +492,7 @@ class _Verification:
         history, executable = self._history[region], self._executable
         if history.is_variation_known:
             return
-        can_vary = bool(region.unsized or region.form.constants)
+        can_vary = bool(region.unsized or region.lowered.constants)
         if not can_vary or region.plan.colour.is_varying or not self._request.can_replan:
             self._update(region, is_variation_known=True)
             return

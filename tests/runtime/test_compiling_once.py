@@ -89,6 +89,9 @@ def run_with_cache(folder):
 
 def test_the_next_process_loads_it_and_damage_costs_a_warning(tmp_path):
     folder = tmp_path / "a folder"
+    of_an_earlier_release = folder / "regions-1" / ("0" * 16) / ("a" * 64)
+    of_an_earlier_release.parent.mkdir(parents=True)
+    of_an_earlier_release.write_bytes(bytes(100))
     assert run_with_cache(folder) == (0, False)
     assert run_with_cache(folder) == (0, True)
     (code,) = folder.rglob("*.pb")

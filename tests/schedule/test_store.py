@@ -32,10 +32,11 @@ def test_an_impossible_time_is_refused(time, tmp_path):
 
 
 def test_a_full_folder_loses_its_oldest_files_and_none_of_the_users(tmp_path, monkeypatch):
-    names = ["notes.json", f"{'a' * 32}.json", "code-1/m/r/old.pb", "code-1/m/r/new.pb"]
+    old = [f"regions-1/r/{'a' * 64}", f"{'a' * 32}.json", "code-1/m/r/old.pb"]
+    names = ["notes.json", *old, "code-1/m/r/new.pb"]
     for age, name in enumerate(names):
         files.write_atomically(tmp_path / name, bytes(100))
         os.utime(tmp_path / name, (age, age))
     monkeypatch.setattr(files, "MOST_BYTES", 150)
     plan_files.save("step", Entry(), str(tmp_path))
-    assert [(tmp_path / name).exists() for name in names] == [True, False, False, True]
+    assert [(tmp_path / name).exists() for name in names] == [True, False, False, False, True]
