@@ -1,1 +1,1 @@
-"""The folder of `enable_cache`, and the machine code in it. It needs no TensorFlow."""
+"""Keeps plans and machine code for later models and later processes."""

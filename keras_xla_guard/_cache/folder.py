@@ -1,11 +1,11 @@
-"""`enable_cache`."""
+"""`enable_cache`, which may be called before TensorFlow is imported."""
 
 from __future__ import annotations
 
 import os
-import pathlib
 
 from keras_xla_guard._cache.machine_code import MachineCode, has_own_cache
+from keras_xla_guard._cache.store import Store
 from keras_xla_guard._compat.start_up import has_read_xla_flags
 from keras_xla_guard._report import log
 from keras_xla_guard._report.text import PREFIX
@@ -27,7 +27,7 @@ def enable_cache(folder: str | os.PathLike[str]) -> None:
     global _plans, _machine_code
     _plans = as_folder(folder, "folder")
     if _machine_code is not None:
-        _machine_code.folder = pathlib.Path(_plans)
+        _machine_code.store = Store(_plans)
     elif has_read_xla_flags():
         log.emit(
             f"{PREFIX}enable_cache came too late to keep machine code, and keeps only plans. Move "
@@ -42,7 +42,7 @@ def enable_cache(folder: str | os.PathLike[str]) -> None:
             is_warning=True,
         )
     else:
-        _machine_code = MachineCode(pathlib.Path(_plans))
+        _machine_code = MachineCode(Store(_plans))
 
 
 def as_folder(value: object, argument: str) -> str:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import os
-import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from keras_xla_guard._cache.files import trim, write_atomically
+from keras_xla_guard._cache.store import Store
 from keras_xla_guard._diagnose.obstacles import Obstacle
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._rewrite.prepare import Prepared
@@ -56,31 +54,12 @@ class Entry:
         return dataclasses.replace(policy, excluded={**failed, **policy.excluded})
 
 
-class UnusableCache(Exception):
-    """Its message is a sentence for the user."""
+def load(key: str, store: Store) -> Entry:
+    return store.read(f"{key}.json", _decode) or Entry()
 
 
-def load(key: str, folder: str) -> Entry:
-    path = os.path.join(folder, f"{key}.json")
-    try:
-        with open(path, "rb") as file:
-            return _decode(json.load(file))
-    except (FileNotFoundError, NotADirectoryError):
-        return Entry()
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
-        raise UnusableCache(f"{path} could not be read ({error!r:.200}).") from error
-
-
-def save(key: str, entry: Entry, folder: str) -> None:
-    trim(folder)
-    try:
-        write_atomically(
-            pathlib.Path(folder, f"{key}.json"), json.dumps(_encode(entry), indent=1).encode()
-        )
-    except OSError as error:
-        raise UnusableCache(
-            f"{folder} could not be written ({error.strerror or error})."
-        ) from error
+def save(key: str, entry: Entry, store: Store) -> None:
+    store.write(f"{key}.json", json.dumps(_encode(entry), indent=1).encode())
 
 
 def _encode(entry: Entry) -> dict[str, Any]:
@@ -102,7 +81,8 @@ def _encode_variant(variant: Variant) -> dict[str, Any]:
     return {**variant._asdict(), "families": sorted(each.value for each in variant.families)}
 
 
-def _decode(record: Any) -> Entry:
+def _decode(content: bytes) -> Entry:
+    record = json.loads(content)
     failed = {int(op["op"]): Obstacle(op["id"], str(op["detail"])) for op in record["failed"]}
     if any(obstacle.id not in _LEARNED for obstacle in failed.values()):
         raise ValueError("it holds an unknown finding")

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import pathlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_xla_guard import _host as host
 from keras_xla_guard._cache import plan_files
 from keras_xla_guard._cache.folder import machine_code
 from keras_xla_guard._cache.plan_files import Entry
-from keras_xla_guard._cache.release import release
+from keras_xla_guard._cache.store import Store
 from keras_xla_guard._compat import attributes
 from keras_xla_guard._diagnose.target import Target
 from keras_xla_guard._graph.ir import BODY_ATTRS, Graph, Node
@@ -32,13 +34,10 @@ class Recall:
     """What earlier models and processes have learned of one graph, and what this one adds."""
 
     def __init__(self, key: str, architecture: str, folder: str | None) -> None:
-        self._key, self._architecture, self._folder = key, architecture, folder
-        self._lock, self._problems = threading.Lock(), list[str]()
-        self._on_disk = Entry()
-        try:
-            self._on_disk = plan_files.load(key, folder) if folder else Entry()
-        except plan_files.UnusableCache as problem:
-            self._problems.append(str(problem))
+        self._key, self._architecture = key, architecture
+        self._lock = threading.Lock()
+        self._store = Store(folder) if folder else None
+        self._on_disk = plan_files.load(key, self._store) if self._store else Entry()
 
     @property
     def entry(self) -> Entry:
@@ -46,8 +45,9 @@ class Recall:
 
     @property
     def findings(self) -> list[Finding]:
-        cache = machine_code()
-        problems = [*self._problems, *(cache.problems if cache else ())]
+        problems = list(self._store.problems) if self._store else []
+        if (code := machine_code()) is not None:
+            problems += code.store.problems
         # One cause, such as a folder that cannot be written, shows in several places.
         return [Finding("cache-unusable", detail=problem) for problem in problems[:1]]
 
@@ -56,15 +56,13 @@ class Recall:
         with self._lock:
             entry = _in_process[self._key] = change(self.entry)
             _architectures.add(self._architecture)
-            if self._folder and entry != self._on_disk:
+            if self._store and entry != self._on_disk:
                 self._on_disk = entry
-                try:
-                    plan_files.save(self._key, entry, self._folder)
-                except plan_files.UnusableCache as problem:
-                    self._problems.append(str(problem))
+                plan_files.save(self._key, entry, self._store)
 
 
 def key_for(graph: Graph, target: Target, options: Options) -> str:
+    """A hash of what a plan depends on. It leaves out constants, so it never identifies code."""
     digest = hashlib.sha256()
     setting = [target.default_device, target.deterministic, *target.variable_devices.values()]
     outside = sorted(entry if isinstance(entry, str) else entry.name for entry in options.outside)
@@ -85,7 +83,15 @@ def key_for(graph: Graph, target: Target, options: Options) -> str:
 @functools.cache
 def _machine() -> list[Any]:
     gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    return [release(), host.processor(), host.cores(), list(gpus)]
+    return [_release(), host.processor(), host.cores(), list(gpus)]
+
+
+def _release() -> str:
+    """A hash of the guard's source, and of the versions of TensorFlow and Keras."""
+    digest = hashlib.sha256(f"{tf.__version__} {keras.__version__}".encode())
+    for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def knows(architecture: str) -> bool:
