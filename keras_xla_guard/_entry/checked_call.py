@@ -13,15 +13,15 @@ from keras_xla_guard._compat import keras_calls, tf_internals
 from keras_xla_guard._compat.function_hooks import TracedFunction
 from keras_xla_guard._entry.traced_call import MODEL_CALL, StaysEager, Tensors, TracedCall
 from keras_xla_guard._graph.handles import assign, read
-from keras_xla_guard._graph.ir import BRANCHES, Value, written_handles
-from keras_xla_guard._graph.variables import variable_dtypes
+from keras_xla_guard._graph.ir import BRANCHES
+from keras_xla_guard._graph.variables import written_variables
 from keras_xla_guard._keras.bindings import Bindings
 from keras_xla_guard._keras.transparency import Opaque
 from keras_xla_guard._runtime.guarded_function import HeldBackCall
 from keras_xla_guard._runtime.trace import Trace
 from keras_xla_guard._schedule.spot_checks import SpotChecks
 from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
-from keras_xla_guard._trial.copies import Copies
+from keras_xla_guard._trial.copies import Copies, digests_of_a_call
 from keras_xla_guard._trial.whole_step import can_be_replayed
 
 _MOST_SHAPES = 4096
@@ -44,12 +44,8 @@ class CheckedCall:
             )
         except Opaque as reason:
             raise StaysEager(f"It {reason}.") from None
-        count, written = len(self._trace.function.graph.inputs), written_handles(graph.nodes)
-        self._written = {
-            place: dtype
-            for place, dtype in variable_dtypes(graph).items()
-            if place < count and dtype and Value(graph.args[place]) in written
-        }
+        count, written = len(self._trace.function.graph.inputs), written_variables(graph)
+        self._written = {place: dtype for place, dtype in written.items() if place < count}
         self._captured = self.traced.concrete.captured_inputs
         self._checked: set[Any] = set()
         self._spot_checks, self._start = SpotChecks(), time.perf_counter()
@@ -72,7 +68,7 @@ class CheckedCall:
             raise StaysEager(UNDER_A_TAPE)
 
     def is_due_for_a_check(self, shapes: Any) -> bool:
-        """Each new shape is, and then ever fewer calls. It is asked once for each call."""
+        """True for each new shape, and then for ever fewer calls. Ask it once for each call."""
         self._calls += 1
         if shapes not in self._checked:
             return True
@@ -98,15 +94,12 @@ class CheckedCall:
             if _described(outputs) != _described(self.traced.outputs):
                 raise StaysEager("Its trace returns something else than its eager call.")
             results = self.traced.results(outputs)
-            changes = [
-                Digest.of(read(inputs[place], self._written[place]), before)
-                for place, before in copies.before.items()
-            ]
+            expected = digests_of_a_call(results, inputs, self._written, copies.before)
             try:
                 actual = self._trace.function.call(copies.inputs)[: len(results)]
             except tf.errors.OpError as error:
                 raise StaysEager(f"Its trace raises {type(error).__name__}.") from None
-            if not self._agree(results, changes, actual, copies):
+            if not self._agree(results, expected, actual, copies):
                 raise StaysEager("Its trace gives other results than its eager call.")
             if shapes in self._checked:
                 self._spot_checks.record(self._calls, time.perf_counter() - start, False)
@@ -117,16 +110,16 @@ class CheckedCall:
         return compare
 
     def _agree(
-        self, expected: Tensors, changes: list[Digest], actual: Tensors, copies: Copies
+        self, results: Tensors, expected: list[Digest], actual: Tensors, copies: Copies
     ) -> bool:
-        if [each.shape for each in expected] != [each.shape for each in actual]:
+        """The eager call cannot be repeated with other rounding, so only the tolerance counts."""
+        if [each.shape for each in results] != [each.shape for each in actual]:
             return False
         if self._trace.has_unseeded_streams:
             return True  # No two of its calls give the same numbers.
-        device = expected[0].device if expected else ""
+        device = results[0].device if results else ""
         precision = Precision.lowest_in(self._trace.graph.walk(), device)
-        wanted = [*map(Digest.of, expected), *changes]
-        return not disagreements(wanted, copies.digests(actual), precision)
+        return not disagreements(expected, copies.digests(actual), precision)
 
     def run(self, tensors: Tensors, eager: Callable[[], Any]) -> Any:
         """A call that XLA holds back, or that raises, is made eagerly from the same state."""
@@ -152,7 +145,7 @@ def _result_specs(traced: TracedCall) -> list[tf.TypeSpec]:
 
 
 def _described(outputs: Any) -> str:
-    """Their nesting, types and attachments."""
+    """The nesting and types of a call's outputs, and what Keras has attached to them."""
 
     def describe(leaf: Any) -> Any:
         attached = [

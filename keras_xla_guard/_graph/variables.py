@@ -39,6 +39,12 @@ def variable_dtype(users: list[Node], handle: Value) -> tf.DType | None:
     return None
 
 
+def written_variables(graph: Graph) -> dict[int, tf.DType]:
+    """The type of each variable that `graph` writes, by position."""
+    written, dtypes = written_handles(graph.nodes), variable_dtypes(graph).items()
+    return {i: each for i, each in dtypes if each and Value(graph.args[i]) in written}
+
+
 def copyable_variables(graph: Graph) -> dict[int, tf.DType]:
     """The type of each variable of which a snapshot can afford a copy, by position."""
     tables, dtypes = large_tables(graph), variable_dtypes(graph).items()
@@ -74,7 +80,8 @@ def accesses(graph: Graph, handle: Value) -> list[Node]:
     """The ops that take `handle`, those in loops and branches included."""
     found = []
     for node in (node for node in graph.nodes if handle in node.inputs):
-        found += [] if node.bodies else [node]
+        if not node.bodies:
+            found.append(node)
         for body in node.bodies:
             pairs = zip(body.args, node.operands, strict=True)
             found += [

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._graph.handles import assign, new_variable, read
 from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.comparison import Digest
 
 _may_borrow = contextvars.ContextVar("may_borrow", default=False)
-Call = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 class Copies:
@@ -37,10 +37,19 @@ class Copies:
         return read(self.inputs[index], self._dtypes[index])
 
     def digests(self, outputs: list[tf.Tensor]) -> list[Digest]:
-        """Those of `outputs`, and then of the change in each variable."""
         stop_if_cancelled()
-        changes = [Digest.of(self.after(index), old) for index, old in self.before.items()]
-        return [Digest.of(output) for output in outputs] + changes
+        return digests_of_a_call(outputs, self.inputs, self._dtypes, self.before)
+
+
+def digests_of_a_call(
+    outputs: list[tf.Tensor],
+    inputs: list[tf.Tensor],
+    written: Mapping[int, tf.DType],
+    before: Mapping[int, tf.Tensor | np.ndarray],
+) -> list[Digest]:
+    """Those of its `outputs`, and then of the change in each variable that it has written."""
+    changes = [Digest.of(read(inputs[i], dtype), before[i]) for i, dtype in written.items()]
+    return [Digest.of(output) for output in outputs] + changes
 
 
 @contextlib.contextmanager
@@ -58,7 +67,7 @@ def is_borrowing() -> bool:
 
 
 def try_out(
-    call: Call,
+    call: FlatCall,
     inputs: list[tf.Tensor],
     written: Mapping[int, tf.DType],
     changed: Mapping[int, tf.DType] | None = None,
@@ -85,8 +94,7 @@ def try_out(
             i: np.array(read(inputs[i], written[i])) if i in changed else saved[i] for i in written
         }
         outputs = call(inputs)
-        changes = [Digest.of(read(inputs[i], written[i]), old) for i, old in before.items()]
-        return outputs, [*map(Digest.of, outputs), *changes]
+        return outputs, digests_of_a_call(outputs, inputs, written, before)
     finally:
         try:
             _put_back(inputs, saved)
@@ -99,6 +107,7 @@ def _put_back(inputs: list[tf.Tensor], saved: dict[int, np.ndarray]) -> None:
         try:
             assign(inputs[index], saved[index])
         except tf.errors.ResourceExhaustedError:
+            # Emptying the variable first makes room for its old content.
             assign(inputs[index], saved[index].ravel()[:0])
             assign(inputs[index], saved[index])
         del saved[index]

@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_xla_guard._build.merged import Batches, MergedSteps, Tensors
+from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._rewrite.prepare import Prepared
-from keras_xla_guard._trial.comparison import Digest, disagreements
-from keras_xla_guard._trial.snapshot import Snapshot
-from keras_xla_guard._trial.whole_step import PlainStep, WholeStep
+from keras_xla_guard._trial.agreement import agree
+from keras_xla_guard._trial.comparison import disagreements
+from keras_xla_guard._trial.whole_step import PlainStep, run_plain_step
 
 
 class Inconclusive(Exception):
@@ -24,9 +25,9 @@ def loop_agrees(
     compared with plain, and several turns with as many calls of the same machine code.
     """
     first = [each[0] for each in block.tensors]
-    whole = WholeStep(prepared, plain, Snapshot((), first + captures))
+    expected = run_plain_step(prepared, plain, first + captures)
 
-    def digests(*blocks: Batches) -> list[Digest]:
+    def running(*blocks: Batches) -> FlatCall:
         def run(inputs: Tensors) -> Tensors:
             results: list[Any] = []
             for each in blocks:
@@ -35,11 +36,14 @@ def loop_agrees(
                 raise Inconclusive
             return [tf.constant(each) for each in results[-1]]
 
-        return whole.digests(run)
+        return run
 
     singles = [
         Batches([tf.concat([each[step:], each[:step]], 0) for each in block.tensors], 1)
         for step in range(block.steps)
     ]
-    alone, together, one_by_one = digests(singles[0]), digests(block), digests(*singles)
-    return whole.matches(alone) and not disagreements(one_by_one, together, whole.precision)
+    together = expected.digests_of(running(block))
+    one_by_one = expected.digests_of(running(*singles))
+    if disagreements(one_by_one, together, expected.reference.precision):
+        return False
+    return agree(expected, running(singles[0]))

@@ -7,7 +7,7 @@ about as much memory as the plain step does.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -18,6 +18,7 @@ from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._reproduce.evidence import Evidence, as_kept
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._rewrite.thresholds import ARITHMETIC
+from keras_xla_guard._trial.agreement import Expected
 from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.comparison import (
     Digest,
@@ -50,15 +51,15 @@ class _EndlessLoop(Exception):
 
 
 def find_wrong_op(
-    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest], suspects: list[int]
+    region: Region, plan: Plan, expected: Expected, suspects: Sequence[int]
 ) -> Failed | None:
     """None means that every op is right, and the mismatch is rounding that the step amplifies."""
     if not has_room_for_code(region.plan.colour.device):
         return _UNEXPLAINED
     try:
         with tf.device(region.plan.colour.device):
-            narrowing = _Narrowing(region, inputs, plan)
-            opened = narrowing.run()
+            narrowing = _Narrowing(region, expected.inputs, plan)
+            in_segments = narrowing.run()
     except _Found as found:
         return found.failure
     except OUT_OF_MEMORY_ERRORS:
@@ -66,7 +67,7 @@ def find_wrong_op(
     except (tf.errors.OpError, _EndlessLoop):
         return _UNEXPLAINED
     # Returning every value changes how XLA fuses ops, which might have hidden the fault.
-    still_off = disagreements(expected, opened, narrowing.precision)
+    still_off = disagreements(expected.digests, in_segments, narrowing.precision)
     return None if set(suspects) <= set(still_off) else _UNEXPLAINED
 
 

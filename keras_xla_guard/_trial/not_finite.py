@@ -17,6 +17,7 @@ from keras_xla_guard._partition.plan import Plan
 from keras_xla_guard._partition.work import is_heavy
 from keras_xla_guard._rewrite.hidden_nans import check_hidden_nans
 from keras_xla_guard._trial import narrowing
+from keras_xla_guard._trial.agreement import Expected
 from keras_xla_guard._trial.bisection import first_bad_op
 from keras_xla_guard._trial.comparison import Digest, count_not_finite
 from keras_xla_guard._trial.copies import Copies
@@ -27,17 +28,14 @@ from keras_xla_guard._trial.outcomes import OUT_OF_MEMORY_ERRORS, Failed, Fault,
 _MOST_CONTRIBUTORS = 12
 
 
-def explain(
-    region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]
-) -> Failed | PlainNotFinite:
-    """`expected` holds the digests of the plain form's results and variables."""
-    in_plain = _not_finite_in_plain(region, expected)
+def explain(region: Region, plan: Plan, expected: Expected) -> Failed | PlainNotFinite:
+    in_plain = _not_finite_in_plain(region, expected.digests)
     if in_plain:
         has_nan = any(sign == 0 for _, sign in in_plain)
         return PlainNotFinite(frozenset(() if has_nan else in_plain))
-    if _has_hidden_nans_in_plain(region, inputs):
+    if _has_hidden_nans_in_plain(region, expected.inputs):
         return PlainNotFinite(frozenset(), is_handled=True)
-    return blame(region, inputs, plan, expected)
+    return blame(region, plan, expected)
 
 
 def _has_hidden_nans_in_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
@@ -52,15 +50,15 @@ def _has_hidden_nans_in_plain(region: Region, inputs: list[tf.Tensor]) -> bool:
     return False
 
 
-def blame(region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Digest]) -> Failed:
+def blame(region: Region, plan: Plan, expected: Expected) -> Failed:
     """For a region in which XLA has made a NaN or an infinity that plain has not."""
     if not has_room_for_code(region.plan.colour.device):
         return Failed(Fault.NOT_FINITE, "", may_be_chance=True)
-    wrong = narrowing.find_wrong_op(region, inputs, plan, expected, [])
+    wrong = narrowing.find_wrong_op(region, plan, expected, [])
     if wrong is not None and wrong.culprit is not None:
         return dataclasses.replace(wrong, fault=Fault.NOT_FINITE, may_be_chance=True)
     # Each op is right on its own, so XLA has fused some, or rounded them unluckily.
-    culprit = _first_op_with_new_nans(region, inputs, plan)
+    culprit = _first_op_with_new_nans(region, expected.inputs, plan)
     if culprit is None:
         return Failed(Fault.NOT_FINITE, "", may_be_chance=True)
     contributors = _contributors(culprit, region)
@@ -70,7 +68,7 @@ def blame(region: Region, inputs: list[tf.Tensor], plan: Plan, expected: list[Di
         culprit,
         may_be_chance=True,
         contributors=contributors,
-        evidence=evidence_of(region, inputs, [*contributors, culprit]),
+        evidence=evidence_of(region, expected.inputs, [*contributors, culprit]),
     )
 
 
@@ -127,6 +125,7 @@ def _contributors(culprit: Node, region: Region) -> tuple[Node, ...]:
         for other in node.inputs:
             each = other.node
             is_cheap = not (each.bodies or each.is_stateful or is_heavy(each))
-            if each in own and is_cheap and other.dtype.is_floating and each not in found:
-                found += [each] * (len(found) <= _MOST_CONTRIBUTORS)
+            is_wanted = each in own and is_cheap and other.dtype.is_floating
+            if is_wanted and each not in found and len(found) <= _MOST_CONTRIBUTORS:
+                found.append(each)
     return tuple(node for node in region.plan.nodes if node in found[1:])

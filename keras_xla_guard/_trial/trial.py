@@ -12,6 +12,7 @@ from keras_xla_guard._build.region import Region
 from keras_xla_guard._graph.ir import LOOPS, within
 from keras_xla_guard._rewrite.checks import NOT_FINITE
 from keras_xla_guard._trial import compile_errors, narrowing, not_finite
+from keras_xla_guard._trial.agreement import Expected, Symptom, find_difference
 from keras_xla_guard._trial.comparison import Digest, disagreements
 from keras_xla_guard._trial.copies import try_out
 from keras_xla_guard._trial.mappings import has_room_for_code
@@ -45,7 +46,7 @@ def run_trial(
     start = time.perf_counter()
     try:
         # Plain goes first: its errors are the user's, and on some of them XLA would abort.
-        expected = reference.digests(inputs) if compares else None
+        expected = Expected.of(reference, inputs) if compares else None
     except (tf.errors.OpError, MemoryError) as error:
         unverified_because = why_only_xla_may_run(error)
         if not isinstance(error, OUT_OF_MEMORY_ERRORS) and not (unverified_because and needs_xla):
@@ -55,64 +56,58 @@ def run_trial(
     if expected is None:
         if isinstance(outcome, Passed):
             return Passed(outcome.outputs, unverified_because)
-        may_be_users = not compares and outcome.fault in (
-            Fault.COMPILE_ERROR,
-            Fault.UNMET_CONDITION,
-        )
-        return (_plain_failure(reference, inputs) if may_be_users else None) or outcome
+        if not compares and outcome.fault in (Fault.COMPILE_ERROR, Fault.UNMET_CONDITION):
+            # Plain has not run yet, and may refuse these inputs too.
+            return _plain_failure(reference, inputs) or outcome
+        return outcome
     try:
         if isinstance(outcome, Passed):
-            wrong = _mismatch(executable, region, inputs, expected, actual)
+            wrong = _mismatch(executable, region, expected, actual)
             return wrong or Passed(outcome.outputs, plain_seconds=plain_seconds)
         if outcome.fault is Fault.NOT_FINITE:
-            return _held_back(executable, region, inputs, expected)
+            return _held_back(executable, region, expected)
     except OUT_OF_MEMORY_ERRORS:
         return NO_MEMORY_TO_COMPARE
     return outcome
 
 
 def _held_back(
-    executable: Executable, region: Region, inputs: list[tf.Tensor], expected: list[Digest]
+    executable: Executable, region: Region, expected: Expected
 ) -> Failed | PlainNotFinite:
-    found = not_finite.explain(region, inputs, executable.plan, expected)
+    """For a region whose finite check has failed."""
+    found = not_finite.explain(region, executable.plan, expected)
     if isinstance(found, Failed):
         return found
+    reference, inputs = expected.reference, expected.inputs
     if region.written:
         if not found.is_handled:
             return found
         # Loss scaling often skips its first steps, which must not keep them from XLA for long.
-        outputs = region.run_compiled(Reference.of(region).copies(inputs).inputs)[0]
-        pairs = expected[: len(outputs)], [Digest.of(each) for each in outputs]
-        is_same = not disagreements(*pairs, Reference.of(region).precision)
+        outputs = region.run_compiled(reference.copies(inputs).inputs)[0]
+        actual = [Digest.of(each) for each in outputs]
+        is_same = not disagreements(expected.digests[: len(outputs)], actual, reference.precision)
         return dataclasses.replace(found, outputs=outputs if is_same else None)
     outputs = region.run_compiled(inputs)[0]
-    wrong = _mismatch(executable, region, inputs, expected, [Digest.of(each) for each in outputs])
+    wrong = _mismatch(executable, region, expected, [Digest.of(each) for each in outputs])
     return wrong or dataclasses.replace(found, outputs=outputs)
 
 
 def _mismatch(
-    executable: Executable,
-    region: Region,
-    inputs: list[tf.Tensor],
-    expected: list[Digest],
-    actual: list[Digest],
+    executable: Executable, region: Region, expected: Expected, actual: list[Digest]
 ) -> Failed | None:
-    reference = Reference.of(region)
-    if not disagreements(expected, actual, reference.precision):
+    """If XLA's results are wrong, the failure, with the op at fault where one can be found."""
+    is_shortened = region.requirements.most_iterations is not None
+    difference = find_difference(expected, actual, distrusts_chaos=not is_shortened)
+    if difference is None:
         return None
-    pairs = zip(expected, actual, strict=True)
-    is_whole = region.requirements.most_iterations is None
-    if is_whole and any(got.not_finite - want.not_finite for want, got in pairs):
-        return not_finite.blame(region, inputs, executable.plan, expected)
-    if is_whole and reference.is_chaotic(inputs):
-        return _wrong_body(executable, region, inputs)
-    suspects = reference.suspects(inputs, expected, actual)
-    if not suspects:
-        return None
-    if not is_whole:
+    if is_shortened:
         loops = [node for node in region.plan.nodes if any(n.op in LOOPS for n in within([node]))]
         return Failed(Fault.WRONG_RESULT, "Its first iterations differed from plain's.", loops[0])
-    return narrowing.find_wrong_op(region, inputs, executable.plan, expected, suspects)
+    if difference.symptom is Symptom.NOT_FINITE:
+        return not_finite.blame(region, executable.plan, expected)
+    if difference.symptom is Symptom.CHAOTIC:
+        return _wrong_body(executable, region, expected.inputs)
+    return narrowing.find_wrong_op(region, executable.plan, expected, difference.places)
 
 
 def _wrong_body(executable: Executable, region: Region, inputs: list[tf.Tensor]) -> Failed | None:
@@ -122,11 +117,11 @@ def _wrong_body(executable: Executable, region: Region, inputs: list[tf.Tensor])
         return None
     if not has_room_for_code(region.plan.colour.device):
         return None
-    outcome = run_trial(
-        executable, region.shortened(_ITERATIONS_OF_A_BODY_TEST), inputs, True, False
-    )
-    is_wrong = isinstance(outcome, Failed) and outcome.fault is Fault.WRONG_RESULT
-    return outcome if isinstance(outcome, Failed) and is_wrong else None
+    shortened = region.shortened(_ITERATIONS_OF_A_BODY_TEST)
+    outcome = run_trial(executable, shortened, inputs, compares=True, needs_xla=False)
+    if isinstance(outcome, Failed) and outcome.fault is Fault.WRONG_RESULT:
+        return outcome
+    return None
 
 
 def _run_in_xla(
@@ -134,7 +129,7 @@ def _run_in_xla(
     region: Region,
     inputs: list[tf.Tensor],
     reference: Reference,
-    wants_digests: bool,
+    has_run_plain: bool,
 ) -> tuple[Passed | Failed, list[Digest]]:
     try:
         too_large = oversized_buffer(executable, region, inputs)
@@ -150,7 +145,7 @@ def _run_in_xla(
         outputs, digests = try_out(run, inputs, reference.written_dtypes)
         (flag,) = flags
         if flag == NOT_FINITE:
-            return Failed(Fault.NOT_FINITE, "", was_compared=wants_digests), []
+            return Failed(Fault.NOT_FINITE, "", was_compared=has_run_plain), []
         if flag:
             detail = "Its form for XLA does not cover these inputs."
             owner = region.lowered.owner_of(flag)

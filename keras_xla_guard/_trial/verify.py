@@ -25,6 +25,7 @@ from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Policy
 from keras_xla_guard._report.findings import Finding
 from keras_xla_guard._rewrite.loop_bounds import may_run_on
+from keras_xla_guard._trial.agreement import Expected
 from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.cancellation import stop_if_cancelled
 from keras_xla_guard._trial.copies import Copies, is_borrowing
@@ -47,7 +48,13 @@ from keras_xla_guard._trial.rehearsal import rehearse
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
 from keras_xla_guard._trial.trial import NO_MEMORY, NO_MEMORY_TO_COMPARE, run_trial
 from keras_xla_guard._trial.varying import foreseen_keys, is_worth_splitting, varying_ops
-from keras_xla_guard._trial.whole_step import PlainStep, WholeStep, can_be_replayed
+from keras_xla_guard._trial.whole_step import (
+    PlainStep,
+    can_be_replayed,
+    check_import,
+    program_agrees,
+    run_plain_step,
+)
 
 _NAN_WITHOUT_AN_OP = "XLA gave a NaN or an infinity in one step, which therefore ran plain."
 # A rule's condition that fails on this many batches from the start does not suit the data.
@@ -188,23 +195,25 @@ class _Verification:
         if self._snapshot.region_inputs:
             self._try_kept(self._snapshot.region_inputs)
             return
-        start, whole = time.perf_counter(), self._run_plain_step()
+        start = time.perf_counter()
+        expected = self._run_plain_step()
         self._plain_seconds = time.perf_counter() - start
-        self._is_plain_step_finite = whole is not None and whole.is_finite
+        if expected is not None:
+            self._is_plain_step_finite = not any(each.not_finite for each in expected.digests)
         if self._only_xla_because:
             return
         if self._plain_error:
             self._depth = Depth.NOTE
-        self._plain_can_run |= whole is not None
-        if whole is None or self._request.occasion is Occasion.HELD_BACK:
+        self._plain_can_run |= expected is not None
+        if expected is None or self._request.occasion is Occasion.HELD_BACK:
             self._rehearse(self._arguments)
             self._try_plain_behind_gates()
         elif self._executable.layout is Layout.GATED:
-            self._try_behind_gates(whole)
+            self._try_behind_gates(expected)
         else:
-            self._try_as_one(whole)
+            self._try_as_one(expected)
 
-    def _run_plain_step(self) -> WholeStep | None:
+    def _run_plain_step(self) -> Expected | None:
         plain, is_here = self._request.plain_step, is_present(self._prepared.target.default_device)
         if plain is None or self._depth is not Depth.COMPARE or not self._history or not is_here:
             return None
@@ -212,7 +221,7 @@ class _Verification:
         if is_known or not can_be_replayed(self._prepared.graph):
             return None
         try:
-            return WholeStep(self._prepared, plain, self._snapshot)
+            return run_plain_step(self._prepared, plain, self._snapshot.inputs)
         except (tf.errors.OpError, MemoryError) as error:
             # Single regions may still fit, or have all their kernels.
             self._plain_error = "" if why_only_xla_may_run(error) else str(error)
@@ -244,7 +253,7 @@ class _Verification:
         """For some shapes, at least."""
         return any(name.startswith(region.definition.name) for name in self._request.verified_code)
 
-    def _try_as_one(self, whole: WholeStep) -> None:
+    def _try_as_one(self, expected: Expected) -> None:
         compiled = self._compiled = {}
         if not self._is_recheck:
             self._rehearse(self._arguments)
@@ -252,7 +261,7 @@ class _Verification:
         is_ready = self._is_recheck or self._is_ready_but_for(compiled)
         if not (compiled or self._is_recheck or self._has_flagged):
             return
-        if is_ready and self._agrees_as_one(whole):
+        if is_ready and self._agrees_as_one(expected):
             for region in self._history:
                 self._update(region, chance_failures=0)
             for region, inputs in compiled.items():
@@ -260,7 +269,7 @@ class _Verification:
             return
         self._rehearse(self._arguments)
         if self._is_ready_but_for({}):
-            whole.check_import()
+            self._check_import(expected)
 
     @property
     def _only_region(self) -> Region | None:
@@ -271,8 +280,8 @@ class _Verification:
         )
         return next(iter(self._history)) if is_alone else None
 
-    def _agrees_as_one(self, whole: WholeStep) -> bool:
-        agrees = functools.partial(self._agrees, whole, Gates(self._prepared.target.host))
+    def _agrees_as_one(self, expected: Expected) -> bool:
+        agrees = functools.partial(self._agrees, expected, Gates(self._prepared.target.host))
         if self._only_region is None:
             return agrees()
         try:
@@ -281,21 +290,25 @@ class _Verification:
             check_installation(self._only_region.plan.colour.device, error.message)
             return False  # The region's own trial will name the op.
 
-    def _try_behind_gates(self, whole: WholeStep) -> None:
+    def _try_behind_gates(self, expected: Expected) -> None:
         """Gates that have approved nothing run every region plain, and keep its inputs."""
         gates = Gates(self._prepared.target.host)
-        if not self._agrees(whole, gates):
-            whole.check_import()
+        if not self._agrees(expected, gates):
+            self._check_import(expected)
         # The kept inputs are plain's own, so whatever they lead to is no doing of XLA's.
         self._is_plain_step_finite = False
         self._try_kept([each[:2] for each in gates.take_kept(self._history)])
 
-    def _agrees(self, whole: WholeStep, gates: Gates) -> bool:
+    def _agrees(self, expected: Expected, gates: Gates) -> bool:
         """Any other error is the guard's own, since the plain step has run."""
         try:
-            return whole.agrees_with(self._executable, gates)
+            return program_agrees(expected, self._executable, gates)
         except OUT_OF_MEMORY_ERRORS:
             return False
+
+    def _check_import(self, expected: Expected) -> None:
+        assert self._request.plain_step is not None
+        check_import(expected, self._request.plain_step)
 
     def _is_ready_but_for(self, compiled: Mapping[Region, Any]) -> bool:
         return all(

@@ -14,18 +14,22 @@ from keras_xla_guard._compat.tf_internals import FlatCall
 from keras_xla_guard._graph import effects, op_types
 from keras_xla_guard._graph.definition import define
 from keras_xla_guard._graph.function import Function
-from keras_xla_guard._graph.ir import Graph, Value, written_handles
-from keras_xla_guard._graph.variables import large_tables, variable_dtypes
+from keras_xla_guard._graph.ir import Graph, written_handles
+from keras_xla_guard._graph.variables import large_tables, variable_dtypes, written_variables
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._rewrite.prepare import Prepared
-from keras_xla_guard._trial.comparison import Digest, Precision, disagreements
+from keras_xla_guard._trial.agreement import Expected, agree
+from keras_xla_guard._trial.comparison import Precision
 from keras_xla_guard._trial.copies import try_out
 from keras_xla_guard._trial.reference import Reference
-from keras_xla_guard._trial.snapshot import Snapshot
 
 
 class MisreadStep(Exception):
     """The imported graph does not compute what the user's function does."""
+
+
+class _FlaggedStep(Exception):
+    """A check in the step has failed, so its results are not the ones that a job would use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,10 @@ class PlainStep:
     adapt: Callable[[FlatCall], FlatCall] = lambda call: call
     # Whether it takes Grappler to choose the implementations that the graph has, such as cuDNN.
     needs_grappler: bool = False
+
+    def caller(self, graph: Graph, optimized: bool) -> FlatCall:
+        optimized = self.needs_grappler or (optimized and not graph.is_as_written)
+        return self.adapt(tf_internals.function_caller(self.name, len(graph.results), optimized))
 
 
 def can_be_replayed(graph: Graph) -> bool:
@@ -56,86 +64,55 @@ def can_be_replayed(graph: Graph) -> bool:
 def error_on_copies(call: FlatCall, graph: Graph, inputs: list[tf.Tensor]) -> Exception | None:
     """What `call`, a form of a `graph` that can be replayed, raises for `inputs`, if anything."""
     try:
-        try_out(call, inputs, _written_variables(graph))
+        try_out(call, inputs, written_variables(graph))
     except (tf.errors.OpError, MemoryError) as error:
         return error
     return None
 
 
-def _written_variables(graph: Graph) -> dict[int, tf.DType]:
-    dtypes, written = variable_dtypes(graph), written_handles(graph.nodes)
-    return {i: dtype for i, dtype in dtypes.items() if dtype and Value(graph.args[i]) in written}
+def run_plain_step(prepared: Prepared, plain: PlainStep, inputs: list[tf.Tensor]) -> Expected:
+    """Raises what the plain step raises."""
+    graph = prepared.graph
+    reference = Reference(
+        lambda given, optimized: plain.caller(graph, optimized or plain.has_run)(given),
+        graph,
+        variable_dtypes(graph),
+        list(written_variables(graph)),
+        constants=(),
+        precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
+    )
+    return Expected.of(reference, inputs)
 
 
-class WholeStep:
-    def __init__(self, prepared: Prepared, plain: PlainStep, snapshot: Snapshot) -> None:
-        """Runs the plain step, and raises what that raises."""
-        graph, inputs = prepared.graph, snapshot.inputs
-        self._prepared, self._inputs = prepared, inputs
-        self._caller = lambda optimized: plain.adapt(
-            tf_internals.function_caller(
-                plain.name,
-                len(graph.results),
-                plain.needs_grappler or (optimized and not graph.is_as_written),
-            )
-        )
-        self._reference = Reference(
-            lambda inputs, optimized: self._caller(optimized or plain.has_run)(inputs),
-            graph,
-            variable_dtypes(graph),
-            list(_written_variables(graph)),
-            constants=(),
-            precision=Precision.lowest_in(graph.walk(), prepared.target.default_device),
-        )
-        self._expected = self._reference.digests(inputs)
+def program_agrees(expected: Expected, executable: Executable, gates: Gates) -> bool:
+    """Runs the program that real steps will run. `gates` get what its regions leave behind."""
+    program, is_gated = executable.program, executable.layout is Layout.GATED
+    tables = gates.handles if program.takes_tables else []
 
-    @property
-    def is_finite(self) -> bool:
-        return not any(digest.not_finite for digest in self._expected)
+    def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        *outputs, status = program.call(inputs + tables)
+        if int(status) and not is_gated:
+            raise _FlaggedStep
+        return outputs
 
-    def agrees_with(self, executable: Executable, gates: Gates) -> bool:
-        """Runs the program that real steps will run. `gates` get what its regions leave behind."""
-        program = executable.program
-        tables = gates.handles if program.takes_tables else []
-        statuses = []
+    try:
+        # Behind gates every region has run plain, so a chaotic loop hides no fault of XLA's.
+        return agree(expected, run, distrusts_chaos=not is_gated)
+    except _FlaggedStep:
+        return False
 
-        def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-            *outputs, status = program.call(inputs + tables)
-            statuses.append(int(status))
-            return outputs
 
-        actual = self.digests(run)
-        if statuses[0] and executable.layout is not Layout.GATED:
-            return False
-        return self.matches(actual, has_run_plain=executable.layout is Layout.GATED)
-
-    @property
-    def precision(self) -> Precision:
-        return self._reference.precision
-
-    def matches(self, actual: list[Digest], has_run_plain: bool = False) -> bool:
-        """Behind gates, every region `has_run_plain`. Else a chaotic loop could hide anything."""
-        reference = self._reference
-        if not disagreements(self._expected, actual, reference.precision):
-            return True
-        is_chaotic = not has_run_plain and reference.is_chaotic(self._inputs)
-        return not is_chaotic and not reference.suspects(self._inputs, self._expected, actual)
-
-    def check_import(self) -> None:
-        """Without Grappler, the imported graph runs the same kernels as the user's function."""
-        graph = self._prepared.graph
-        imported = Function(define(graph, "plain"), optimized=False)
-        try:
-            expected = self.digests(self._caller(False))
-        except tf.errors.OpError:
-            return  # One of its ops has no kernel until Grappler has rewritten it.
-        # Ahead of thresholds the import has Grappler's regrouping, and so may round otherwise.
-        lenient = dataclasses.replace(self._reference, graph=graph.copy())
-        for node in lenient.graph.walk():
-            node.is_exact = False
-        if lenient.suspects(self._inputs, expected, self.digests(imported)):
-            raise MisreadStep("the guard's copy of the step gives other results than the step")
-
-    def digests(self, call: FlatCall) -> list[Digest]:
-        """Those of `call` on the snapshot, with copies of its variables."""
-        return try_out(call, self._inputs, self._reference.written_dtypes)[1]
+def check_import(expected: Expected, plain: PlainStep) -> None:
+    """Without Grappler, the imported graph runs the same kernels as the user's function."""
+    graph = expected.reference.graph
+    imported = Function(define(graph, "plain"), optimized=False)
+    try:
+        digests = expected.digests_of(plain.caller(graph, optimized=False))
+    except tf.errors.OpError:
+        return  # One of its ops has no kernel until Grappler has rewritten it.
+    # Ahead of thresholds the import has Grappler's regrouping, and so may round otherwise.
+    lenient = dataclasses.replace(expected.reference, graph=graph.copy())
+    for node in lenient.graph.walk():
+        node.is_exact = False
+    if not agree(Expected(lenient, expected.inputs, digests), imported, distrusts_chaos=False):
+        raise MisreadStep("the guard's copy of the step gives other results than the step")
