@@ -56,8 +56,7 @@ def build(
 
 def has_verified_code(executable: Executable, request: Request) -> bool:
     """A graph's key leaves its constants out, so only the names of its regions can tell."""
-    names = [region.definition.name for region in executable.regions.values()]
-    return all(any(code.startswith(name) for code in request.verified_code) for name in names)
+    return all(map(request.has_verified_code, executable.regions.values()))
 
 
 def make_ready(

@@ -6,7 +6,6 @@ It changes no variable and keeps no state. What it learns comes back in its verd
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
 import time
 from collections.abc import Mapping
@@ -17,9 +16,7 @@ import tensorflow as tf
 from keras_xla_guard._build.executable import Executable, compile_step
 from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region, ShapeKey
-from keras_xla_guard._diagnose.obstacles import finding_at
 from keras_xla_guard._diagnose.target import is_present
-from keras_xla_guard._graph import op_types
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._partition.layout import Layout
 from keras_xla_guard._partition.plan import Policy
@@ -28,9 +25,8 @@ from keras_xla_guard._rewrite.loop_bounds import may_run_on
 from keras_xla_guard._trial.agreement import Expected
 from keras_xla_guard._trial.availability import check_installation
 from keras_xla_guard._trial.cancellation import stop_if_cancelled
+from keras_xla_guard._trial.conclusions import Conclusions, Replan
 from keras_xla_guard._trial.copies import Copies, is_borrowing
-from keras_xla_guard._trial.history import UNTRIED, History
-from keras_xla_guard._trial.ladder import retreat
 from keras_xla_guard._trial.lowering import lowering_failure
 from keras_xla_guard._trial.made_up_inputs import made_up_inputs
 from keras_xla_guard._trial.mappings import NO_ROOM_FOR_CODE, has_room_for_code
@@ -38,88 +34,23 @@ from keras_xla_guard._trial.memory_bounds import oversized_buffer
 from keras_xla_guard._trial.outcomes import (
     OUT_OF_MEMORY_ERRORS,
     Failed,
-    Fault,
     Passed,
     PlainFails,
     PlainNotFinite,
 )
 from keras_xla_guard._trial.reference import Reference, why_only_xla_may_run
 from keras_xla_guard._trial.rehearsal import rehearse
+from keras_xla_guard._trial.request import Decision, Depth, Occasion, Request, Verdict
 from keras_xla_guard._trial.snapshot import RegionInputs, Snapshot, gather
 from keras_xla_guard._trial.trial import NO_MEMORY, NO_MEMORY_TO_COMPARE, run_trial
-from keras_xla_guard._trial.varying import foreseen_keys, is_worth_splitting, varying_ops
 from keras_xla_guard._trial.whole_step import (
-    PlainStep,
     can_be_replayed,
     check_import,
     program_agrees,
     run_plain_step,
 )
 
-_NAN_WITHOUT_AN_OP = "XLA gave a NaN or an infinity in one step, which therefore ran plain."
-# A rule's condition that fails on this many batches from the start does not suit the data.
-_CHANCES_OF_A_CONDITION = 2
-
-
-class Depth(enum.Enum):
-    # Only note the shapes, to learn which vary.
-    NOTE = enum.auto()
-    # Have XLA translate each region, which needs no real values and no device.
-    LOWER = enum.auto()
-    COMPILE = enum.auto()
-    COMPARE = enum.auto()
-
-
-class Occasion(enum.Enum):
-    NEW_SHAPES = enum.auto()
-    # These two are for shapes that are approved already.
-    SPOT_CHECK = enum.auto()
-    HELD_BACK = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    depth: Depth
-    max_shapes: int
-    history: History = dataclasses.field(default_factory=dict)
-    plain_step: PlainStep | None = None
-    # Whether the script runs under XLA when it is not guarded.
-    needs_xla: bool = False
-    # Whether a step with the snapshot's shapes has run plain.
-    has_run_plain: bool = False
-    can_replan: bool = True
-    # How many batches a failure that may be chance must show on.
-    chances: int = 3
-    occasion: Occasion = Occasion.NEW_SHAPES
-    # Code that has agreed with plain for an earlier model, as `Region.code_name` gives it.
-    verified_code: frozenset[str] = frozenset()
-
-
-class Decision(enum.Enum):
-    # Every region may run in XLA.
-    APPROVED = enum.auto()
-    # Compile again, with the verdict's policy.
-    RETRY = enum.auto()
-    NOT_NOW = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    decision: Decision
-    policy: Policy
-    history: History
-    findings: tuple[Finding, ...]
-    # The inputs of each region that was reached, and those among them that are newly approved.
-    examples: Mapping[Region, list[tf.Tensor]]
-    approvals: tuple[tuple[Region, list[tf.Tensor]], ...]
-    # What plain TensorFlow has raised on these inputs, if anything.
-    plain_error: str
-    # What the plain results took, which a spot check will take again.
-    plain_seconds: float = 0.0
-    # Why plain TensorFlow cannot run a step for which the script has asked for XLA, if it cannot.
-    only_xla_because: str = ""
-    # Whether a region was approved without a comparison, since plain could not run it.
-    is_unverified: bool = False
+__all__ = ["Decision", "Depth", "Occasion", "Request", "Verdict", "shape_limit", "verify_and_mend"]
 
 
 def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verdict:
@@ -127,7 +58,7 @@ def verify(executable: Executable, snapshot: Snapshot, request: Request) -> Verd
     verification = _Verification(executable, snapshot, request)
     try:
         verification.run()
-    except _Replan as replan:
+    except Replan as replan:
         return verification.verdict(replan.policy)
     return verification.verdict(None)
 
@@ -152,27 +83,24 @@ def verify_and_mend(
     return executable, verdict
 
 
-class _Replan(Exception):
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-
-
 class _Verification:
     def __init__(self, executable: Executable, snapshot: Snapshot, request: Request) -> None:
         self._executable, self._snapshot, self._request = executable, snapshot, request
         self._prepared, self._depth = executable.prepared, request.depth
-        self._history = {r: request.history.get(r, UNTRIED) for r in executable.regions.values()}
+        self._conclusions = Conclusions(executable, request, snapshot.signature)
+        self._history = self._conclusions.history
         self._arguments = dict(
             zip(map(Value, self._prepared.graph.args), snapshot.inputs, strict=True)
         )
-        self._findings: list[Finding] = []
         self._examples: dict[Region, list[tf.Tensor]] = {}
         self._approvals: list[tuple[Region, list[tf.Tensor]]] = []
         # Regions that have compiled, and wait for the comparison of the whole step.
         self._compiled: dict[Region, list[tf.Tensor]] | None = None
         self._plain_error, self._plain_seconds, self._only_xla_because = "", 0.0, ""
-        self._is_plain_step_finite = self._has_flagged = self._is_unverified = False
-        self._is_recheck = request.occasion is not Occasion.NEW_SHAPES
+        self._is_plain_step_finite = self._is_unverified = False
+        # Whether a region's finite check has failed with no plain results to compare.
+        self._has_flagged = False
+        self._is_recheck = request.is_recheck
         # XLA goes unverified only where the step may have no other way to run.
         self._plain_can_run = request.has_run_plain
 
@@ -182,7 +110,7 @@ class _Verification:
             decision if policy is None else Decision.RETRY,
             policy or self._executable.policy,
             self._history,
-            tuple(self._findings),
+            tuple(self._conclusions.findings),
             self._examples,
             tuple(self._approvals),
             self._plain_error,
@@ -214,10 +142,12 @@ class _Verification:
             self._try_as_one(expected)
 
     def _run_plain_step(self) -> Expected | None:
-        plain, is_here = self._request.plain_step, is_present(self._prepared.target.default_device)
+        """None if the step is not to be compared as a whole, or cannot be."""
+        request, plain = self._request, self._request.plain_step
+        is_here = is_present(self._prepared.target.default_device)
         if plain is None or self._depth is not Depth.COMPARE or not self._history or not is_here:
             return None
-        is_known = not self._is_recheck and all(map(self._has_verified_code, self._history))
+        is_known = not self._is_recheck and all(map(request.has_verified_code, self._history))
         if is_known or not can_be_replayed(self._prepared.graph):
             return None
         try:
@@ -249,11 +179,8 @@ class _Verification:
         except (tf.errors.OpError, MemoryError) as error:
             self._note_that_plain_fails(why_only_xla_may_run(error))
 
-    def _has_verified_code(self, region: Region) -> bool:
-        """For some shapes, at least."""
-        return any(name.startswith(region.definition.name) for name in self._request.verified_code)
-
     def _try_as_one(self, expected: Expected) -> None:
+        """Compiles each region and compares the whole step. If that fails, compares each region."""
         compiled = self._compiled = {}
         if not self._is_recheck:
             self._rehearse(self._arguments)
@@ -263,7 +190,7 @@ class _Verification:
             return
         if is_ready and self._agrees_as_one(expected):
             for region in self._history:
-                self._update(region, chance_failures=0)
+                self._conclusions.update(region, chance_failures=0)
             for region, inputs in compiled.items():
                 self._approve(region, inputs)
             return
@@ -311,6 +238,7 @@ class _Verification:
         check_import(expected, self._request.plain_step)
 
     def _is_ready_but_for(self, compiled: Mapping[Region, Any]) -> bool:
+        """Whether every region is either in `compiled`, or approved for its inputs in this step."""
         return all(
             region in compiled
             or (region in self._examples and region.key(self._examples[region]) in history.approved)
@@ -336,6 +264,7 @@ class _Verification:
     def _visit(
         self, region: Region, inputs: list[tf.Tensor], wants_outputs: bool
     ) -> list[tf.Tensor] | None:
+        """Tries a region if these inputs call for it. Returns its outputs, for later regions."""
         stop_if_cancelled()
         self._examples[region], key = inputs, region.key(inputs)
         history, outputs = self._history[region], None
@@ -359,21 +288,21 @@ class _Verification:
         self, region: Region, key: ShapeKey, inputs: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
         has_an_empty_input = region.has_an_empty_input(inputs)
-        self._split_off_what_varies(region, key, inputs, is_urgent=has_an_empty_input)
+        self._conclusions.split_off_what_varies(region, key, inputs, is_urgent=has_an_empty_input)
         if has_an_empty_input:
-            self._refuse(region, key, Finding("shape-plain"))
+            self._conclusions.refuse(region, key, Finding("shape-plain"))
         elif len(self._history[region].approved) >= self._request.max_shapes:
-            self._close(region, shape_limit(self._request.max_shapes))
+            self._conclusions.close(region, shape_limit(self._request.max_shapes))
         elif self._depth is Depth.NOTE:
             pass
         elif self._depth is Depth.LOWER or not is_present(region.plan.colour.device):
             if (failure := lowering_failure(region, inputs)) is not None:
-                self._fail(region, key, failure)
+                self._conclusions.fail(region, key, failure)
         elif not (has_room_for_code(region.plan.colour.device) or self._needs_code(region, inputs)):
-            self._refuse(region, key, NO_ROOM_FOR_CODE)
+            self._conclusions.refuse(region, key, NO_ROOM_FOR_CODE)
         elif self._compiled is not None and region is self._only_region:
             if (failure := oversized_buffer(self._executable, region, inputs)) is not None:
-                self._fail(region, key, failure)
+                self._conclusions.fail(region, key, failure)
             else:
                 self._compiled[region] = inputs
         else:
@@ -399,10 +328,12 @@ class _Verification:
             outcome = NO_MEMORY_TO_COMPARE
         if outcome is NO_MEMORY and self._is_stock_on_copies(region):
             self._approve(region, inputs)
+        elif isinstance(outcome, Failed) and not outcome.was_compared:
+            self._has_flagged = True  # Only a comparison with the region's plain form can tell.
         elif isinstance(outcome, Failed):
-            self._fail(region, key, outcome)
+            self._conclusions.fail(region, key, outcome)
         elif isinstance(outcome, PlainNotFinite):
-            self._meet_plain_nans(region, outcome)
+            self._conclusions.meet_plain_nans(region, outcome, self._is_plain_step_finite)
             if outcome.outputs is not None:
                 self._approve(region, inputs)
         elif isinstance(outcome, PlainFails):
@@ -411,10 +342,12 @@ class _Verification:
             self._compiled[region] = inputs
         else:
             self._plain_seconds += outcome.plain_seconds
-            self._update(region, chance_failures=0)
+            self._conclusions.update(region, chance_failures=0)
             if outcome.unverified_because:
                 self._is_unverified = True
-                self._findings.append(Finding("not-verified", detail=outcome.unverified_because))
+                self._conclusions.findings.append(
+                    Finding("not-verified", detail=outcome.unverified_because)
+                )
                 self._note_that_plain_fails(outcome.unverified_because)
             self._approve(region, inputs)
         return outcome.outputs if isinstance(outcome, Passed | PlainNotFinite) else None
@@ -428,112 +361,11 @@ class _Verification:
         if key in approved:
             return
         if len(approved) == 2:
-            self._findings.append(Finding("recompiled", detail=_what_changed(key, min(approved))))
-        self._update(region, approved=approved | {key})
-        self._approvals.append((region, inputs))
-
-    def _meet_plain_nans(self, region: Region, outcome: PlainNotFinite) -> None:
-        policy, history = self._executable.policy, self._history[region]
-        if outcome.is_handled:
-            return
-        if self._is_plain_step_finite:
-            # They start between regions, from values that XLA has rounded in its own way.
-            if self._catch(region, Failed(Fault.NOT_FINITE, "")) and self._request.can_replan:
-                detail = "It keeps giving NaN or infinity where plain gives other values."
-                raise _Replan(policy.giving_up(self._prepared.graph.walk(), detail))
-        elif outcome.infinities and (history.has_met_infinities or not self._is_recheck):
-            if self._request.can_replan:
-                raise _Replan(
-                    dataclasses.replace(policy, infinities=policy.infinities | outcome.infinities)
-                )
-        elif outcome.infinities:
-            self._update(region, has_met_infinities=True)
-        else:
-            self._findings.append(Finding("plain-not-finite"))
-
-    def _catch(self, region: Region, failure: Failed) -> bool:
-        """Notes a NaN of XLA's own making. Returns whether the region has made one before."""
-        is_repeat = self._history[region].has_made_nans or self._request.chances == 1
-        self._update(region, has_made_nans=True)
-        if not is_repeat and failure.culprit is None:
-            self._findings.append(Finding("not-finite-caught", detail=_NAN_WITHOUT_AN_OP))
-        elif not is_repeat and failure.culprit is not None:
-            caught = finding_at(
-                "not-finite-caught", failure.culprit, failure.detail, failure.evidence
+            self._conclusions.findings.append(
+                Finding("recompiled", detail=_what_changed(key, min(approved)))
             )
-            self._findings.append(caught)
-        return is_repeat
-
-    def _is_certain(self, region: Region, failure: Failed) -> bool:
-        """Whether `failure` calls for a change of plan."""
-        fault, occasion = failure.fault, self._request.occasion
-        if fault is Fault.NOT_FINITE and not failure.was_compared:
-            self._has_flagged = True  # Only a comparison with the region's plain form can tell.
-            return False
-        if fault is Fault.OUT_OF_MEMORY and self._is_recheck:
-            return False
-        # The step itself meets a flag that is down, and is then looked into.
-        if fault in (Fault.NOT_FINITE, Fault.UNMET_CONDITION) and occasion is Occasion.SPOT_CHECK:
-            return False
-        if fault is Fault.NOT_FINITE:
-            return self._catch(region, failure)
-        if not failure.may_be_chance or (fault is Fault.UNMET_CONDITION and self._is_recheck):
-            return True
-        self._update(region, chance_failures=self._history[region].chance_failures + 1)
-        chances = self._request.chances
-        if fault is Fault.UNMET_CONDITION:
-            chances = min(chances, _CHANCES_OF_A_CONDITION)
-        return self._history[region].chance_failures >= chances
-
-    def _fail(self, region: Region, key: ShapeKey, failure: Failed) -> None:
-        if not self._is_certain(region, failure):
-            return
-        executable = self._executable
-        graph, plan = self._prepared.graph, executable.plan
-        policy = retreat(graph, executable.policy, plan, region.plan, failure)
-        if policy is not None and self._request.can_replan:
-            raise _Replan(policy)
-        if failure.fault is Fault.OUT_OF_MEMORY:
-            self._refuse(region, key, Finding("out-of-memory", detail=failure.detail))
-        else:
-            self._update(region, approved=frozenset())
-            self._close(region, Finding("region-plain", detail=failure.detail))
-
-    def _split_off_what_varies(
-        self, region: Region, key: ShapeKey, inputs: list[tf.Tensor], is_urgent: bool
-    ) -> None:
-        history, executable = self._history[region], self._executable
-        if history.is_variation_known:
-            return
-        can_vary = bool(region.unsized or region.lowered.constants)
-        if not can_vary or region.plan.colour.is_varying or not self._request.can_replan:
-            self._update(region, is_variation_known=True)
-            return
-        seen = {**dict(history.first_keys), key: self._snapshot.signature}
-        seen.update({each: self._snapshot.signature for each in foreseen_keys(region, inputs)})
-        # Two shapes may be a full batch and a short one, unless the steps were alike.
-        fetches = any(op_types.is_pipeline(node.op) for node in self._prepared.graph.walk())
-        same_shapes = len({each.shapes for each in seen}) == 1
-        are_alike = len(set(seen.values())) == 1 and (same_shapes or not fetches)
-        if len(seen) < (2 if is_urgent or are_alike else 3):
-            self._update(region, first_keys=tuple(seen.items()))
-            return
-        self._update(region, first_keys=(), is_variation_known=True)
-        varying = varying_ops(region, inputs, list(seen), executable.plan.padded_values)
-        if varying and is_worth_splitting(region, varying, executable.layout is Layout.GATED):
-            policy = executable.policy
-            raise _Replan(dataclasses.replace(policy, varying=policy.varying | varying))
-
-    def _refuse(self, region: Region, key: ShapeKey, finding: Finding) -> None:
-        self._update(region, refused=self._history[region].refused | {key})
-        self._findings.append(finding)
-
-    def _close(self, region: Region, finding: Finding) -> None:
-        self._update(region, is_closed=True)
-        self._findings.append(finding)
-
-    def _update(self, region: Region, **changes: Any) -> None:
-        self._history[region] = dataclasses.replace(self._history[region], **changes)
+        self._conclusions.update(region, approved=approved | {key})
+        self._approvals.append((region, inputs))
 
 
 def shape_limit(max_shapes: int) -> Finding:
