@@ -84,19 +84,24 @@ def compile_step(
 
 def _follows_earlier_steps(prepared: Prepared, policy: Policy, layout: Layout) -> bool:
     """Whether a step takes the flag of the one before, so that the host can read it late."""
-    is_checked = policy.checks_finite and layout is Layout.ATOMIC
-    return (
-        is_checked and prepared.target.queues_work and bool(written_handles(prepared.graph.nodes))
-    )
+    if not policy.checks_finite or layout is not Layout.ATOMIC:
+        return False
+    return prepared.target.queues_work and bool(written_handles(prepared.graph.nodes))
 
 
 def _serial_scatters(region: Region, policy: Policy) -> list[Node]:
-    """The ops behind them. Rules and padding add scatters, so only the lowered graph can tell."""
+    """The ops that become scatters of floats, which a GPU may have to run serially.
+
+    Rules and padding add scatters, so only the lowered graph can tell.
+    """
     if not policy.avoids_serial_scatters or region.requirements.device_type != "GPU":
         return []
     sources = {node.source for node in region.lowered.graph.walk() if scatters_floats(node)}
+    if not sources:
+        return []
     own = region.plan.walk()
-    return [node for node in own if node in sources] or own * bool(sources)
+    # If no op of the region accounts for a scatter, the whole region has to leave XLA.
+    return [node for node in own if node in sources] or own
 
 
 def _requirements(

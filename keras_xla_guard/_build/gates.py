@@ -68,13 +68,10 @@ class Gates:
     def close(self, region: Region, revoke: bool = False) -> None:
         """No more of its inputs are wanted for trials. With `revoke`, it leaves XLA for good."""
         self._set([region.serial], Mark.APPROVED)
-        revoked = [
-            key for key, serial in self._approved.items() if revoke and serial == region.serial
-        ]
-        self._set(revoked, Mark.SUSPENDED)
-        self._approved = {
-            key: serial for key, serial in self._approved.items() if key not in revoked
-        }
+        if revoke:
+            revoked = [key for key, serial in self._approved.items() if serial == region.serial]
+            self._set(revoked, Mark.SUSPENDED)
+            self._approved = {k: serial for k, serial in self._approved.items() if k not in revoked}
 
     def reopen(self, region: Region) -> None:
         self._set([region.serial], Mark.UNKNOWN)
@@ -103,7 +100,7 @@ class Gates:
 
 
 def _bundled(region: Region, with_variables: bool) -> dict[int, tf.DType]:
-    """The positions of the inputs that are kept, each with the type in which it is."""
+    """The positions of the inputs that are kept, each with its dtype."""
     dtypes = {i: v.dtype for i, v in enumerate(region.inputs) if i not in region.variable_dtypes}
     return {**dtypes, **(region.copyable_variables if with_variables else {})}
 

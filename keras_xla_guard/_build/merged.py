@@ -31,7 +31,7 @@ _COUNT_DTYPE = tf.int64
 
 
 class Batches(NamedTuple):
-    """Those of one block."""
+    """The batches of one block."""
 
     # Stacked, and always for as many steps as the function has room for.
     tensors: Tensors
@@ -61,7 +61,7 @@ def called_step(executable: Executable) -> Function:
 
 
 def called_plain_step(name: str, graph: Graph) -> Function:
-    """The same for the registered function `name`, which computes `graph`."""
+    """As `called_step`, for the registered plain function `name`, which computes `graph`."""
     return Function(define(_calling(name, graph), "step", Form.CALLED))
 
 
@@ -95,7 +95,8 @@ def side_by_side(step: Function, graph: Graph, count: int, size: int, lanes: int
             *outputs, flags = function(block.tensors + captures)
         except tf.errors.OpError:
             return
-        done = [*flags.numpy()[: block.steps].nonzero()[0], block.steps][0]
+        (failed,) = flags.numpy()[: block.steps].nonzero()
+        done = failed[0] if len(failed) else block.steps
         results.extend([outputs[place * width : (place + 1) * width] for place in range(done)])
 
     return MergedSteps(run, size)
@@ -332,8 +333,9 @@ def _looping(
     if in_variables:
         *stores, counter = inputs[variables]
         builder.node("AssignVariableOp", counter, start[0], after=[loop])
-        graph.results[:0] = [
+        collected = [
             builder.value("ReadVariableOp", store, dtype=like.dtype, after=[loop])
             for store, like in zip(stores, results, strict=True)
         ]
+        graph.results = collected + graph.results
     return graph

@@ -38,7 +38,7 @@ class Program:
     takes_tables: bool
     # Whether the status can be other than 0 for shapes that have passed a trial.
     status_matters: bool
-    # If there is one, it also takes an earlier step's flag, and writes nothing if that is down.
+    # As `call`, but it also takes an earlier step's flag, and writes nothing if that is down.
     chained: FlatCall | None = None
 
 
@@ -112,7 +112,7 @@ def _launching(graph: Graph, region: Region) -> FlatCall:
 
     def run(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         results = launch([inputs[index] for index in taken] + parameters + inputs[count:])
-        return list(map(results.__getitem__, given))
+        return [results[index] for index in given]
 
     return run
 
@@ -131,7 +131,7 @@ class Assembler:
     calls: list[Function] = dataclasses.field(default_factory=list)
     # The nodes of the graph assembled last after which its gates are done.
     ends: list[Node] = dataclasses.field(default_factory=list)
-    # In an atomic layout, that of the last region so far.
+    # In an atomic layout, the flag of the last region so far.
     flag: Value | None = None
 
     @property
@@ -142,7 +142,7 @@ class Assembler:
     def assemble(self, graph: Graph) -> Graph:
         built = Graph([arg.copy([], []) for arg in graph.args], [], [])
         values = {Value(old): Value(new) for old, new in zip(graph.args, built.args, strict=True)}
-        tables = [Value(argument(tf.resource)) for _ in range(2 * self.takes_tables)]
+        tables = [Value(argument(tf.resource)) for _ in range(2)] if self.takes_tables else []
         built.args += [table.node for table in tables]
         finished: dict[Node, Node] = {}
         ends: list[Node] = []
@@ -173,7 +173,8 @@ class Assembler:
                 built.nodes.append(last)
                 self.placed[last] = self._plain_device(unit)
                 outputs = last.outputs
-                ends += [last] * bool(unit.bodies)
+                if unit.bodies:
+                    ends.append(last)
             values.update(zip(unit.outputs, outputs, strict=False))
             finished.update(dict.fromkeys(nodes, last))
         built.results = [value_of(value) for value in graph.results]
@@ -259,5 +260,6 @@ class Assembler:
             pairs = zip(outputs, plain.outputs, strict=True)
             outputs = [runnable(builder.value("Merge", list(pair)), self.host) for pair in pairs]
             done = join(builder, [done, plain])
-            ends += [done] * region.lowered.can_fail_in_a_step
+            if region.lowered.can_fail_in_a_step:
+                ends.append(done)
         return outputs, done

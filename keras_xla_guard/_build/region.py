@@ -45,7 +45,7 @@ class ShapeKey(NamedTuple):
 
 
 class Region:
-    """Its forms are registered with the runtime when they are first needed."""
+    """A part of a step that XLA compiles as one. Each form is registered when first needed."""
 
     def __init__(self, plan: RegionPlan, requirements: Requirements) -> None:
         self.plan, self.requirements, self.serial = plan, requirements, next(_serials)

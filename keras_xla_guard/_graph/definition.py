@@ -85,7 +85,9 @@ def define(graph: Graph, label: str, form: Form = Form.INLINABLE, setting: str =
     """`setting` holds whatever else XLA's machine code depends on, such as op determinism."""
     writer = _Writer(form, setting)
     flags = [] if form is Form.INLINABLE else [attributes.NO_INLINING, attributes.NO_SPECIALIZING]
-    writer.function(graph, label, flags + [attributes.MUST_COMPILE] * form.is_compiled)
+    if form.is_compiled:
+        flags.append(attributes.MUST_COMPILE)
+    writer.function(graph, label, flags)
     dtypes = tuple(value.dtype for value in graph.results)
     return Definition(tuple(writer.protos), form, dtypes, writer.nodes, graph.is_as_written)
 

@@ -56,8 +56,10 @@ def merge(
 
 
 def needs_single_steps_first(trace: Trace, executable: Executable, block: Batches) -> bool:
-    """Blocks of predictions call their code. And only their trial weighs the memory of padding
-    and of stacks, and refuses empty inputs.
+    """Whether the code for single steps has to pass its trial before blocks are built.
+
+    Blocks of predictions call that code. And only its trial weighs the memory of padding and of
+    stacks, and refuses empty inputs.
     """
     is_loose = executable.prepared.loosely_bounded or executable.plan.padded
     return not trace.writes or bool(is_loose) or any(0 in each.shape for each in block.tensors)

@@ -21,7 +21,9 @@ class Inconclusive(Exception):
 def loop_agrees(
     merged: MergedSteps, prepared: Prepared, plain: PlainStep, block: Batches, captures: Tensors
 ) -> bool:
-    """Over several steps rounding grows until it could hide a fault. So one turn of the loop is
+    """Whether the loop does what single steps do. Raises `Inconclusive`.
+
+    Over several steps rounding grows until it could hide a fault. So one turn of the loop is
     compared with plain, and several turns with as many calls of the same machine code.
     """
     first = [each[0] for each in block.tensors]
