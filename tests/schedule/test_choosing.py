@@ -128,7 +128,7 @@ def test_a_job_that_grows_long_is_compiled_after_few_timed_steps(clock):
         model.fit(X, Y, batch_size=1, epochs=6, verbose=0)
     assert ids(model) == {"too-short"} and len(clock[1]) < 25
     assert "and a step takes 4 ms." in only_function(model).findings[0].detail
-    model.fit(X, Y, batch_size=1, epochs=200, verbose=0)
+    model.fit(X, Y, batch_size=1, epochs=600, verbose=0)
     assert ids(model) - {"steps-merged"} == {"plan-chosen"} and only_function(model).regions == 1
 
 
@@ -227,7 +227,10 @@ def test_an_unusable_cache_costs_a_warning(content, tmp_path, caplog):
 
 def test_a_long_job_takes_up_the_search_of_a_short_one(clock, tmp_path):
     clock[0].update({PLAIN: 0.3, ALL: 0.285, NO_PRODUCTS: 0.01})
-    short, _ = loop(guard(cache_dir=tmp_path), steps=80)
+    short, _ = loop(guard(cache_dir=tmp_path), steps=1)
+    for _ in range(200):
+        if not only_function(short).timings:
+            short(X)
     assert [timing.plan for timing in only_function(short).timings] == ["the plain graph", "XLA"]
     forget_this_process()
     clock[0].update({PLAIN: 4, ALL: 3.8, NO_PRODUCTS: 1})
