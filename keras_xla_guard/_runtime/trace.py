@@ -45,7 +45,8 @@ MOST_OPS = 300_000
 _MOST_OPS_AROUND_ONE = 24
 _LEFT_TO_GRAPPLER = (
     "TensorFlow gives a recurrent layer of Keras 2 to cuDNN as it runs. The guard cannot follow "
-    "that in a loaded SavedModel, or in a function that moves between a CPU and a GPU."
+    "that in a loaded SavedModel, under a nested or persistent tape, in a function that moves "
+    "between a CPU and a GPU, or with a mask in an exported file."
 )
 
 
@@ -168,9 +169,11 @@ class Trace:
 
     def _stands_for_the_function(self, device: str) -> bool:
         """Whether the graph has the implementations that the function runs on this device."""
+        if self._keeps_samplers and self.scan.has_masked_implementations:
+            return False  # An exported file may be served on any device.
         if device_type(self._default_device(device)) != device_type(device):
             return not self.selects_implementations
-        return not (self.selects_implementations and self.scan.lacks_an_implementation)
+        return not (self.selects_implementations and self.scan.has_unclear_implementations)
 
     def stream_states(self, device: str) -> StreamStates:
         if device not in self._states:

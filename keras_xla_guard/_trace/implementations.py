@@ -44,6 +44,28 @@ def has_a_twin_for_gpus(graph: Any, attrs: Any) -> bool:
     return own is not None and _find(graph, _Implementation(own.interface, "GPU")) is not None
 
 
+def is_ambiguous(graph: Any) -> bool:
+    """Whether it has gradients for a nested or persistent tape, or of a higher order.
+
+    Those claim the interface of the usual ones, and Grappler then swaps all calls, some or none.
+    """
+    signatures: dict[_Implementation, Any] = {}
+    for definition in definitions_in(graph):
+        if (found := _Implementation.of(definition.attr)) is None:
+            continue
+        if found in signatures or (found.is_forward and found.is_backward):
+            return True
+        signatures[found] = definition.signature
+    for found, signature in signatures.items():
+        forward = signatures.get(found._replace(is_forward=True, is_backward=False))
+        # The usual one takes a gradient for each result, and then each saved value.
+        if found.is_backward and not (
+            forward and len(forward.output_arg) == len(signature.input_arg)
+        ):
+            return True
+    return False
+
+
 def _find(graph: Any, wanted: _Implementation) -> Any:
     """The signature of that function, or None."""
     found = (each for each in definitions_in(graph) if _Implementation.of(each.attr) == wanted)

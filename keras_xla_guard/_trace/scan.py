@@ -29,9 +29,11 @@ class Scan:
     # The size of the largest function inside it that has `jit_compile=True`, or else 0.
     largest_compiled: int
     # Whether it calls a function that has an implementation for each device, and whether the
-    # graph lacks one of those for a GPU.
+    # graph leaves open which of those a GPU would run.
     has_implementations: bool
-    lacks_an_implementation: bool
+    has_unclear_implementations: bool
+    # Whether one of them takes a mask. At masked time steps they give different results.
+    has_masked_implementations: bool
 
     @property
     def size(self) -> int:
@@ -47,9 +49,9 @@ def scan(graph: Any) -> Scan:
     scanner = _Scanner()
     counts = scanner.count_ops(graph)
     twins = scanner.has_twins
-    return Scan(
-        counts, frozenset(scanner.seeded), scanner.largest_compiled, bool(twins), not all(twins)
-    )
+    is_unclear = bool(twins) and (not all(twins) or implementations.is_ambiguous(graph))
+    seeded, largest = frozenset(scanner.seeded), scanner.largest_compiled
+    return Scan(counts, seeded, largest, bool(twins), is_unclear, scanner.has_a_mask)
 
 
 def called_function(caller: Any, name: str) -> tuple[Any, Any]:
@@ -76,6 +78,7 @@ class _Scanner:
         self.seeded: set[str] = set()
         self.largest_compiled = 0
         self.has_twins: list[bool] = []
+        self.has_a_mask = False
         self._by_function: dict[str, collections.Counter[str]] = {}
 
     def count_ops(self, graph: Any) -> collections.Counter[str]:
@@ -98,6 +101,7 @@ class _Scanner:
             graph, attrs = called_function(caller, name)
             if implementations.is_an_implementation(attrs):
                 self.has_twins.append(implementations.has_a_twin_for_gpus(caller, attrs))
+                self.has_a_mask |= any(each.dtype.is_bool for each in graph.inputs)
             counts = self._by_function[name] = self.count_ops(graph)
             if attributes.MUST_COMPILE in attrs and attrs[attributes.MUST_COMPILE].b:
                 size = 1 if _KERAS_2_UPDATE in name else counts.total()

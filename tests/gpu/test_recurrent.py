@@ -7,9 +7,10 @@ import tensorflow as tf
 from gpu import simulated_gpu
 from support import RETREATS, assert_close, ids, normal, only_function, run_python
 
-from keras_xla_guard import guard, report
+from keras_xla_guard import export, guard, report
 from keras_xla_guard._executors.compiled import Compiled
 from keras_xla_guard._partition.layout import Layout
+from keras_xla_guard._runtime.trace import Trace
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Layer.*mask")]
 
@@ -170,6 +171,44 @@ def test_keras_2_gets_cudnn_just_where_grappler_swaps_it_in(keras_2, around, cal
     assert not ids(guarded) & RETREATS, report(guarded)
 
 
+@pytest.mark.parametrize("tapes", ["persistent", "nested", "none"])
+def test_gradients_of_gradients_are_those_of_the_unguarded_function(keras_2, tapes):
+    layer = keras_2.layers.GRU(3, return_sequences=True)
+    layer.build(X.shape)
+
+    def step(x):
+        x, weights = x * tf.random.uniform([4, 1, 1]), layer.trainable_weights
+        if tapes == "none":
+            (slope,) = tf.gradients(layer(x), x)
+            return tf.gradients(tf.reduce_sum(slope**2), weights)
+        if tapes == "persistent":
+            with tf.GradientTape(persistent=True) as tape:
+                y = layer(x, mask=tf.sequence_mask([5, 1, 3, 4]))
+            return y, tape.gradient(y, weights)
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = layer(x)
+            penalty = tf.reduce_sum(inner.gradient(y, x) ** 2)
+        return outer.gradient(penalty, weights)
+
+    outcomes = []
+    for wrap in (tf.function, guard(mode="xla", verbose=0)):
+        tf.random.set_seed(0)
+        function = wrap(step)
+        outcomes.append([function(tf.constant(X)) for _ in range(2)])
+    assert_close(outcomes[1], outcomes[0], 2e-4, 1e-5)
+    assert not ids(function) & RETREATS, report(function)
+
+
+def test_an_exported_model_with_a_mask_gives_the_same_for_any_batch_size(keras_2, tmp_path):
+    model = build(keras_2, "lstm", masked=True)
+    export(model, tmp_path / "served", TOKENS[:8], verbose=0)
+    loaded, expected = tf.saved_model.load(tmp_path / "served"), model.predict(TOKENS, verbose=0)
+    for rows in (8, 3):
+        assert_close(loaded.serve(TOKENS[:rows]), expected[:rows], 2e-4, 1e-5)
+
+
 def test_a_tape_around_the_function_gets_the_loop_as_it_does_unguarded(keras_2):
     layer, function = masked_lstm(keras_2)
     plain, guarded = tf.function(function), guard(function, mode="xla", verbose=0)
@@ -234,12 +273,13 @@ def test_a_transparent_model_is_traced_unasked():
     assert only_function(model).regions and "call-eager" not in ids(model), report(model)
 
 
-def test_keras_2_races_its_own_step_with_the_updates_that_it_compiles(keras_2, routed):
+def test_keras_2_races_its_own_step_with_the_updates_that_it_compiles(keras_2, monkeypatch):
+    monkeypatch.delattr(Trace, "_plain_on_states")  # That would make the guard's own plain step.
     model = keras_2.Sequential([keras_2.layers.LSTM(1, input_shape=(5, 3))])
     model.compile("adam", "mse")
     model.optimizer.jit_compile = True
     guard(model, verbose=0).fit(X, Y[:4], verbose=0)
-    assert routed.in_xla == 0  # It counts each step that is not the user's own function.
+    assert ids(model) == {"too-short"}, report(model)
 
 
 def test_keras_2_trains_with_cudnn_where_its_optimizer_finds_no_compiler(keras_2):
