@@ -60,9 +60,12 @@ class Compiled:
             return Coverage(is_closed=True)
         unknown = [each for each in histories if not each.is_variation_known]
         surveyed = frozenset(shape for each in unknown for _, shape in each.first_keys)
-        is_approved = any(each.approved for each in histories)
+        ready = self._ready
+        if self.has_gates:
+            # No shape of the whole step is ready, so None stands for those of its regions.
+            ready = frozenset([None] if any(each.approved for each in histories) else [])
         return Coverage(
-            frozenset([None] * is_approved) if self.has_gates else self._ready,
+            ready,
             self._refused,
             is_closed=not self.has_gates and any(each.is_closed for each in histories),
             has_gates=self.has_gates and self._is_tried,

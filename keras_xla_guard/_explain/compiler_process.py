@@ -14,6 +14,7 @@ import tempfile
 import tensorflow as tf
 
 from keras_xla_guard._build.region import Region
+from keras_xla_guard._compat import tf_internals
 from keras_xla_guard._diagnose.target import device_type
 from keras_xla_guard._explain import replay
 from keras_xla_guard._trial.lowering import content_of, readable_form
@@ -50,8 +51,8 @@ def compile_elsewhere(jobs: list[replay.Job]) -> list[replay.Result]:
     with tempfile.TemporaryDirectory(prefix="keras_xla_guard_") as name:
         folder = pathlib.Path(name)
         (folder / replay.JOBS).write_bytes(pickle.dumps(jobs))
-        may_know_flag = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 20)
-        done = _run(folder, _EMITTER_FLAG * may_know_flag)
+        may_know_flag = not tf_internals.is_before(2, 20)
+        done = _run(folder, _EMITTER_FLAG if may_know_flag else "")
         if done.returncode and may_know_flag and "Unknown flag" in done.stderr:
             done = _run(folder, "")
         if done.returncode:

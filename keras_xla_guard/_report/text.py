@@ -148,7 +148,7 @@ def where(finding: Finding) -> list[str]:
         return [f"  {layer}"] if layer else []
     place = f"  {_short_path(source.file)}:{source.line}, in {printable(source.function)}"
     lines = [f"{place} ({layer})" if layer else place]
-    return lines + [f"    {printable(source.text)}"] * bool(source.text)
+    return [*lines, f"    {printable(source.text)}"] if source.text else lines
 
 
 def _paragraph(text: str) -> str:

@@ -71,7 +71,6 @@ def apply_rewrites(graph: Graph, context: Context) -> None:
         inner.tidy()
 
 
-# Their result is stored under `xla_form.key_for`, which has to cover all that they read.
 PASSES: tuple[Pass, ...] = (
     # These follow the user's own ops, so they come before any rule replaces those.
     drop_assertions,

@@ -13,7 +13,7 @@ from keras_xla_guard._build.gates import Gates
 from keras_xla_guard._build.region import Region
 from keras_xla_guard._compat import function_hooks, tf_internals
 from keras_xla_guard._runtime import reports, trace
-from keras_xla_guard._trial import trial
+from keras_xla_guard._trial import agreement
 
 BATCHES = [tf.constant(normal(rows, 2, seed=seed)) for seed, rows in enumerate([3, 3, 3, 2, 3, 2])]
 STAGES = {
@@ -26,7 +26,7 @@ STAGES = {
     "build the step": (executable, "build_program"),
     "run plain": (Region, "run_plain"),
     "compile": (Region, "run_compiled"),
-    "compare": (trial, "disagreements"),
+    "compare": (agreement, "disagreements"),
     "collect": (Gates, "take_kept"),
     "approve": (Gates, "approve"),
     "report": (reports, "describe"),
