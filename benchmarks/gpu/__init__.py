@@ -1,1 +1,1 @@
-"""Carries regions as HLO to a machine with a GPU and JAX, but no TensorFlow. See docs/gpu.md."""
+"""Carries regions as HLO to a GPU machine with JAX but no TensorFlow. See docs/testing.md."""
