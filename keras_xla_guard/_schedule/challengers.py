@@ -214,12 +214,19 @@ def _weighed(
     elif search.ratio(variant, PLAIN) is not None:
         # A gain that has been measured is no risk on the steps that are sure to come.
         length = length._replace(saved=length.saved + gain * max(length.sure_to_come - cost, 0))
-    is_likely = not variant.uses_xla or variant in search.times
-    is_likely |= _is_first_xla(state, champion) and not costs.is_arithmetic(seconds)
-    factor = policy.FACTOR_FOR_A_LIKELY_GAIN if is_likely else policy.FACTOR_FOR_A_DOUBTFUL_GAIN
+    factor = _factor(state, variant, champion)
     if not policy.is_due_by_the_clock(Estimate(cost, delay, gain, factor), length):
         return None
     return Challenger(variant, task, gain / max(delay, 1e-9))
+
+
+def _factor(state: State, variant: Variant, champion: Variant) -> float:
+    if not variant.uses_xla or {variant, variant.single} & state.search.times.keys():
+        return policy.FACTOR_FOR_SMALL_OPS  # Nothing is compiled, or the plan is known.
+    if not _is_first_xla(state, champion):
+        return policy.FACTOR_FOR_A_FURTHER_PLAN
+    is_arithmetic = state.costs.is_arithmetic(state.seconds(champion))
+    return policy.FACTOR_FOR_ARITHMETIC if is_arithmetic else policy.FACTOR_FOR_SMALL_OPS
 
 
 def _length(state: State, seconds: float) -> Length:

@@ -61,6 +61,8 @@ class CostModel:
     def compiling_seconds(self) -> float:
         # A trace may reuse inner ones, or spend long in the user's Python.
         least, most = (each * self.ops for each in _TRACING_SECONDS_PER_OP)
+        if self.has_convolutions:
+            least *= 2  # They take little to trace, and long to compile.
         return _SECONDS_PER_PLAN + _COMPILING_OVER_TRACING * min(
             max(self.tracing_seconds, least), most
         )

@@ -48,7 +48,7 @@ class EagerCalls:
         # Calls that have gone on for a while tend to go on as long again.
         cost = self.cost * self.patience
         return self.forgone >= cost and policy.can_bear(
-            cost, policy.Length(age), policy.FACTOR_FOR_A_LIKELY_GAIN
+            cost, policy.Length(age), policy.FACTOR_FOR_SMALL_OPS
         )
 
     def start_again(self, was_in_vain: bool = False) -> None:

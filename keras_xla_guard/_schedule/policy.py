@@ -11,8 +11,9 @@ SHAPES_AT_FIRST_SIGHT = 8
 STEPS_THAT_PAY = 500
 # How many times as long as a delay the steps must take. The default mode promises to cost at most a
 # tenth and 0.3 s. XLA nearly always speeds small ops up, so they get no margin for a cost that was
-# misjudged. Products, convolutions and a further plan often gain nothing.
-FACTOR_FOR_A_LIKELY_GAIN, FACTOR_FOR_A_DOUBTFUL_GAIN = 10, 15
+# misjudged. Products and convolutions often gain nothing. A further plan seldom does, and may take
+# twice as long to compile as the first.
+FACTOR_FOR_SMALL_OPS, FACTOR_FOR_ARITHMETIC, FACTOR_FOR_A_FURTHER_PLAN = 10, 15, 25
 _SECONDS_THAT_ANY_JOB_BEARS = 0.1
 
 

@@ -16,6 +16,8 @@ FAR_BEHIND = 1.6
 _WIDE = math.log(FAR_BEHIND)
 # A challenger must win by more than timing can be trusted.
 MARGIN = 0.98
+# A few laps may agree by chance, and so show less scatter than any machine has.
+_LEAST_NOISE = 0.04
 
 
 class Race:
@@ -60,7 +62,7 @@ class Race:
         noise = statistics.median(
             abs(lap - statistics.median(side)) for side in (champion, challenger) for lap in side
         )
-        doubt = noise / math.sqrt(max(laps - _LEAST_LAPS + 1, 1))
+        doubt = max(noise, _LEAST_NOISE) / math.sqrt(max(laps - _LEAST_LAPS + 1, 1))
         if laps >= _LEAST_LAPS and abs(gap) > 1 - MARGIN + 6 * doubt:
             return math.exp(gap)
         if laps >= _MOST_LAPS or self._seconds >= _MOST_SECONDS or self.has_run_out:

@@ -68,7 +68,7 @@ class Run:
     """What a session does, with recorded numbers in place of TensorFlow."""
 
     def __init__(self, job):
-        self.job, self.recording, self.draw = job, RECORDINGS[job.name], random.Random(0)
+        self.job, self.recording, self.draw = job, RECORDINGS[job.name], random.Random(repr(job))
         self.variants = {variant_of(each): each for each in self.recording["variants"]}
         self.first_guess = variant_of(self.recording["first_guess"])
         costs = CostModel(**self.recording["costs"])
