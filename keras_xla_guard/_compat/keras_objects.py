@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,16 @@ from keras_xla_guard._compat import keras_adapters
 
 IMMUTABLE_TYPES = (tf.DType, tf.TensorShape, tf.TensorSpec)
 MODULES_OF_OPS = "tensorflow.python.ops."
-LIBRARIES = ("tensorflow", "keras", "tf_keras")
-_KERNELS = re.compile(
-    r"tensorflow\._api\.v2\.(compat\.v2\.)?nn|tf_keras\.src\.backend"
-    r"|keras\.src\.backend\.tensorflow\.(ops\.)?(nn|random)"
+# For Keras 3 and for Keras 2: the modules in which its layers look functions up, and those among
+# them that hold its activations, kernels and draws. Keras 2 imports `tensorflow.compat.v2`.
+_TENSORFLOW = r"|tensorflow\.python\.ops\.(?!standard_ops).*"
+_MODULES_IN_USE = (
+    re.compile(r"keras\.src\..*|tensorflow(\._api\.v2\.(?!compat|raw_ops).*)?" + _TENSORFLOW),
+    re.compile(r"tf_keras\.src\..*|tensorflow\._api\.v2\.compat\.(?!.*raw_ops).*" + _TENSORFLOW),
+)
+_MODULES_OF_KERNELS = (
+    re.compile(r"keras\.src\.backend\.tensorflow\.(ops\.)?(nn|random)|tensorflow\._api\.v2\.nn"),
+    re.compile(r"tf_keras\.src\.backend|tensorflow\._api\.v2\.compat\.v2\.nn"),
 )
 # Attributes that Keras does not read in the call of a built layer, or that each call sets anew.
 _BOOKKEEPING = frozenset(
@@ -91,9 +98,18 @@ def closed_over(function: Any) -> list[Any]:
     return values
 
 
-def holds_kernels(module: str) -> bool:
-    """Whether layers look up their activations, kernels and draws in the module of that name."""
-    return bool(_KERNELS.fullmatch(module))
+def namespaces_in_use(model: Any) -> list[dict[str, Any]]:
+    """Those of the modules through which its layers may reach a function."""
+    return _namespaces(_MODULES_IN_USE[keras_adapters.is_of_keras_2(model)])
+
+
+def namespaces_of_kernels(model: Any) -> list[dict[str, Any]]:
+    return _namespaces(_MODULES_OF_KERNELS[keras_adapters.is_of_keras_2(model)])
+
+
+def _namespaces(pattern: re.Pattern[str]) -> list[dict[str, Any]]:
+    modules = list(sys.modules.items())
+    return [vars(module) for name, module in modules if module and pattern.fullmatch(name)]
 
 
 def global_settings(thing: Any) -> list[Callable[[], Any]]:

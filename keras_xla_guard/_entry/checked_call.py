@@ -39,9 +39,8 @@ class CheckedCall:
         self._is_recorded, graph = is_recorded, self._trace.graph
         self._refuse_what_would_differ()
         try:
-            self.bindings = Bindings(
-                frame for node in graph.walk() for frame in node.origin.frames_below(MODEL_CALL)
-            )
+            frames = (f for node in graph.walk() for f in node.origin.frames_below(MODEL_CALL))
+            self.bindings = Bindings(traced.layers[0], frames)
         except Opaque as reason:
             raise StaysEager(f"It {reason}.") from None
         count, written = len(self._trace.function.graph.inputs), written_variables(graph)

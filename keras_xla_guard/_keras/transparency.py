@@ -66,7 +66,9 @@ class Fingerprint:
 
     def is_same(self, other: Fingerprint) -> bool:
         """Whether a trace that was made under `other` still stands for the object."""
-        is_alike = self.value == other.value and self._functions == other._functions
+        is_alike = self.value == other.value and _code_in(self._functions) == _code_in(
+            other._functions
+        )
         return is_alike and all(map(operator.is_, self.variables, other.variables))
 
     def _outline_now(self) -> list[Any]:
@@ -137,6 +139,12 @@ class Fingerprint:
             if is_a_layer and reason.layer is None:
                 reason.layer = thing
             raise
+
+
+def _code_in(classes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Python adds these two entries to a class when `isinstance` or `copy` first asks for them."""
+    lazy = ("__annotations__", "__slotnames__")
+    return [{name: each[name] for name in each if name not in lazy} for each in classes]
 
 
 def check_is_keras_own(thing: Any) -> None:
