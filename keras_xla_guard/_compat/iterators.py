@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+from keras_xla_guard._compat import tf_internals
 
 
 def running_datasets() -> list[Any]:
@@ -42,19 +47,45 @@ def op_types_in(graph: Any) -> set[str]:
     return inner | {op.type for op in graph.get_operations()}
 
 
-def batch_reader(dataset: Any) -> Callable[[], list[tf.Tensor]]:
-    """Starts an iterator over dense batches, and takes each with one op, as flat tensors."""
-    specs = tf.nest.flatten(dataset.element_spec)
-    dtypes = [spec.dtype.as_datatype_enum for spec in specs]
-    shapes = [None if spec.shape.rank is None else spec.shape.as_list() for spec in specs]
-    operations = importlib.import_module("tensorflow.python.ops.gen_dataset_ops")
-    iterator = iter(dataset)
-    reader = functools.partial(
-        operations.iterator_get_next, iterator._iterator_resource, dtypes, shapes
-    )
-    # The iterator has to live as long as its resource is read.
-    reader.iterator = iterator  # type: ignore[attr-defined]
-    return reader
+class BatchReader:
+    """An iterator over dense batches, which takes each with one op, as flat tensors."""
+
+    def __init__(self, dataset: Any, may_end_late: bool) -> None:
+        """With `may_end_late`, nothing can tell when the pipeline's stages are taken down."""
+        self._may_end_late = False
+        specs = tf.nest.flatten(dataset.element_spec)
+        dtypes = [spec.dtype.as_datatype_enum for spec in specs]
+        shapes = [None if spec.shape.rank is None else spec.shape.as_list() for spec in specs]
+        operations = importlib.import_module("tensorflow.python.ops.gen_dataset_ops")
+        self._iterator = iter(dataset)
+        self.read: Callable[[], list[tf.Tensor]] = functools.partial(
+            operations.iterator_get_next, self._iterator._iterator_resource, dtypes, shapes
+        )
+        self._may_end_late = may_end_late
+
+    def __del__(self) -> None:
+        """A pipeline's autotuning thread can miss its cancellation, and sleep as long as the epoch
+        took. Dropping the last handle waits for that, and holds Python's lock meanwhile. So a
+        variable takes the handle over, and an op on another thread overwrites it.
+        """
+        if not self._may_end_late or sys.is_finalizing():
+            return
+        # If any of this fails, the pipeline just ends here.
+        with contextlib.suppress(Exception), tf.init_scope(), tf.device("CPU:0"):
+            keeper, other = _variable_for_a_handle(), _variable_for_a_handle()
+            tf.raw_ops.AssignVariableOp(resource=keeper, value=self._iterator._iterator_resource)
+            del self._iterator, self.read
+            overwrite = {"resource": keeper, "value": other}
+            threading.Thread(target=tf.raw_ops.AssignVariableOp, kwargs=overwrite).start()
+
+
+def _variable_for_a_handle() -> tf.Tensor:
+    name = tf_internals.anonymous_name()
+    return tf.raw_ops.VarHandleOp(dtype=tf.resource, shape=(), shared_name=name)
+
+
+def caches_in_a_file(stage: Any) -> bool:
+    return type(stage).__name__ == "CacheDataset" and bool(tf.get_static_value(stage._filename))
 
 
 def arrays_in(dataset: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -30,8 +31,7 @@ _KNOWN_STATEFUL_OPS = frozenset(
 
 def can_be_read_ahead(dataset: Any) -> bool:
     """True only if all its stages and ops are known not to tell how far training has got."""
-    stages, seen = [dataset], {id(dataset)}
-    for stage in stages:
+    for stage in _stages_of(dataset):
         kind = type(stage)
         is_tensorflows = kind.__module__.startswith("tensorflow.python.data.")
         if not (is_tensorflows and _is_a_known_stage(kind.__name__)):
@@ -42,9 +42,25 @@ def can_be_read_ahead(dataset: Any) -> bool:
                 return False
             if not all(map(_is_a_known_op, iterators.op_types_in(graph))):
                 return False
+    return True
+
+
+def locks_a_file(dataset: Any) -> bool:
+    """For one that `can_be_read_ahead`. Its next pass could not start until this one has ended."""
+    stages = list(_stages_of(dataset))
+    graphs = (graph for stage in stages for graph in iterators.graphs_of(stage))
+    has_an_inner_cache = any(
+        op.startswith("CacheDataset") for graph in graphs for op in iterators.op_types_in(graph)
+    )
+    return has_an_inner_cache or any(map(iterators.caches_in_a_file, stages))
+
+
+def _stages_of(dataset: Any) -> Iterator[Any]:
+    stages, seen = [dataset], {id(dataset)}
+    for stage in stages:
+        yield stage
         stages += [each for each in iterators.inputs_of(stage) if id(each) not in seen]
         seen.update(map(id, iterators.inputs_of(stage)))
-    return True
 
 
 def _is_a_known_stage(name: str) -> bool:

@@ -216,6 +216,10 @@ class DatasetSource(Source):
             return ""
         return "The input may run Python or read a variable, so it is not read ahead."
 
+    @functools.cached_property
+    def may_end_late(self) -> bool:
+        return not (self.why_not_ahead or datasets.locks_a_file(self._dataset))
+
     def _batches(self) -> Batches:
         return _DatasetBatches(self, self._dataset)
 
@@ -230,7 +234,7 @@ class _DatasetBatches(Batches):
         self._ahead: collections.deque[Tensors | Exception] = collections.deque()
         self._first, self._clock = 0, source.job().clock
         start = time.perf_counter()
-        self._fetch = iterators.batch_reader(dataset)
+        self._reader = iterators.BatchReader(dataset, source.may_end_late)
         self._clock.input += time.perf_counter() - start
 
     def _look(self, distance: int) -> Tensors | Exception:
@@ -240,7 +244,7 @@ class _DatasetBatches(Batches):
         if distance == len(self._ahead):
             start = time.perf_counter()
             try:
-                self._ahead.append(self._fetch())
+                self._ahead.append(self._reader.read())
             except tf.errors.OutOfRangeError:
                 self._ahead.append(StopIteration())
             except tf.errors.OpError as error:

@@ -1,5 +1,7 @@
 """A `tf.data` pipeline is read ahead only if all that it does is known."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -89,3 +91,24 @@ def test_a_table_that_the_step_writes_is_read_in_its_turn():
         return wrap(model).fit(data.with_options(options), shuffle=False, verbose=0).history
 
     assert script(guard) == script(lambda model: model)
+
+
+@pytest.mark.parametrize("caches_in_a_file", [False, True])
+def test_a_pass_ends_on_another_thread_unless_it_locks_a_file(
+    caches_in_a_file, tmp_path, monkeypatch
+):
+    def losses(wrap):
+        keras.utils.set_random_seed(0)
+        rows = Dataset.from_tensor_slices((np.eye(8, 4, dtype="float32"), np.ones(8, "float32")))
+        rows = rows.cache(str(tmp_path / wrap.__name__) if caches_in_a_file else "")
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        data = rows.shuffle(2).batch(2).prefetch(1)
+        return wrap(model).fit(data, epochs=4, shuffle=False, verbose=0).history["loss"]
+
+    expected, threads, start = losses(lambda model: model), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (threads.append(self), start(self)))
+    np.testing.assert_allclose(losses(guard), expected, rtol=1e-5)
+    assert bool(threads) != caches_in_a_file
+    for thread in threads:
+        thread.join()
