@@ -302,7 +302,11 @@ class GuardedFunction:
                 traced.report = reports.report_of(blank, state, self.options)
                 self._last_reports[traced.role] = reports.without_evidence(traced.report)
                 self._priorities.update(traced.trace, state)
-                self._enforce_strictness()
+                try:
+                    self._enforce_strictness()
+                except StrictModeError:
+                    session.leases = {}  # So that the next step is refused too.
+                    raise
                 if state.is_conclusive:
                     self._log(traced.role, traced.report, state)
                 traced.state = state
