@@ -13,7 +13,7 @@ STEPS_THAT_PAY = 500
 # tenth and 0.3 s. XLA nearly always speeds small ops up, so they get no margin for a cost that was
 # misjudged. Products and convolutions often gain nothing. A further plan seldom does, and may take
 # twice as long to compile as the first.
-FACTOR_FOR_SMALL_OPS, FACTOR_FOR_ARITHMETIC, FACTOR_FOR_A_FURTHER_PLAN = 10, 15, 25
+FACTOR_FOR_SMALL_OPS, FACTOR_FOR_ARITHMETIC, FACTOR_FOR_A_FURTHER_PLAN = 10, 18, 25
 _SECONDS_THAT_ANY_JOB_BEARS = 0.1
 
 

@@ -8,7 +8,7 @@ import statistics
 from keras_xla_guard._schedule.variants import Shape, Variant
 
 _LAPS_PER_TURN = 2
-_LEAST_LAPS, _MOST_LAPS = 4, 24
+_LEAST_LAPS, _LEAST_LAPS_TO_WIN, _MOST_LAPS = 4, 12, 24
 # Slow steps get fewer laps, and a race in which one side is never timed ends all the same.
 _MOST_SECONDS, _MOST_STARTS = 20.0, 120
 # A side whose best lap takes this many times the other's is beaten already.
@@ -63,7 +63,9 @@ class Race:
             abs(lap - statistics.median(side)) for side in (champion, challenger) for lap in side
         )
         doubt = max(noise, _LEAST_NOISE) / math.sqrt(max(laps - _LEAST_LAPS + 1, 1))
-        if laps >= _LEAST_LAPS and abs(gap) > 1 - MARGIN + 6 * doubt:
+        # A false win would slow the rest of the job, and a false loss only forgoes a gain.
+        least = _LEAST_LAPS if gap > 0 else _LEAST_LAPS_TO_WIN
+        if laps >= least and abs(gap) > 1 - MARGIN + 6 * doubt:
             return math.exp(gap)
         if laps >= _MOST_LAPS or self._seconds >= _MOST_SECONDS or self.has_run_out:
             # In doubt, the champion stays.
