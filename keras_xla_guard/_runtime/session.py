@@ -117,16 +117,18 @@ class Session:
     def run(self, lease: Lease, steps: Steps) -> int:
         """Makes the first step, and maybe more. Returns how many, or 0 if it is handed back."""
         order, is_watched, waited = lease.order, lease.is_watched, 0.0
+        # The first step counts even if it raises.
         self._uncounted[order.single, lease.signature] += 1
+        lease.steps_left -= 1
         if is_watched:
             waited = self._step.outlook().waited
             self.stopwatch.start(lease)
         made = self._attempt(lease.executor, steps)
-        lease.steps_left -= made or 1
         variant = order.merged if steps.were_merged and order.merged else order.single
         if made > 1 or steps.were_merged:
             self._uncounted[order.single, lease.signature] -= 1
             self._uncounted[variant, lease.signature] += made or 1
+            lease.steps_left -= max(made - 1, 0)
         if not made:
             return self._fall_back(Call(lease.signature, steps.inputs), variant, steps)
         if steps.has_left_inputs:
