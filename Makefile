@@ -25,7 +25,7 @@ demo: $(VENV)/ready
 	$(VENV)/bin/python examples/digits_cnn.py
 
 test: $(VENV)/ready
-	$(VENV)/bin/python -m pytest -q -n $(JOBS) $(ARGS)
+	$(VENV)/bin/python -m pytest -q -n $(JOBS) -m "not slow" $(ARGS)
 
 test-core: $(VENV)/ready
 	$(VENV)/bin/python -m pytest -q -n $(JOBS) -m core $(ARGS)
@@ -38,7 +38,7 @@ test-gpu:
 		.venv-colab/bin/python -m pytest -q -n $(JOBS) -m "core or gpu" $(ARGS)
 
 test-all:
-	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions || exit 1; done
+	for versions in oldest older middle colab newest; do $(MAKE) test VERSIONS=$$versions ARGS='-m ""' || exit 1; done
 
 # Tests one or more releases, as in RELEASE="keras==3.16.1", and lists those that pass.
 add-release:

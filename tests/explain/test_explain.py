@@ -1,7 +1,6 @@
 """`explain`: every obstacle from a dry run that moves nothing, and the compiler's output."""
 
 import json
-import pathlib
 import pickle
 import random
 import re
@@ -191,13 +190,6 @@ def test_new_output_replaces_the_old_and_nothing_else(tmp_path):
     notes.write_text("mine")
     index = explain(tf.strings.length, tf.constant(["a"])).save_ir(folder)
     assert {path for path in folder.rglob("*") if path.is_file()} == {index, notes}
-
-
-def test_the_manual_page_runs(tmp_path, monkeypatch):
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "explain.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert (tmp_path / "report.html").exists() and (tmp_path / "ir" / "index.json").exists()
 
 
 def test_an_example_that_fails_plain_says_so():

@@ -147,7 +147,14 @@ def lstm(x):
     return layers.Bidirectional(layers.LSTM(4))(layers.GRU(4, return_sequences=True)(x))
 
 
-@pytest.mark.parametrize("body", [pytest.param(transformer, marks=pytest.mark.core), tagger, lstm])
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(transformer, marks=pytest.mark.core),
+        tagger,
+        pytest.param(lstm, marks=pytest.mark.slow),
+    ],
+)
 def test_a_hundred_lengths_take_few_compilations(body, routed):
     rng = np.random.default_rng(0)
 

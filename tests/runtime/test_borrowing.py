@@ -3,6 +3,7 @@
 Each test has a process of its own, since a test runner has threads, and tests leave pipelines.
 """
 
+import pytest
 from support import run_python
 
 WHO_BORROWS = """
@@ -79,6 +80,7 @@ def test_not_beside_a_thread_or_a_pipeline_that_could_read_them_nor_without_room
     run_python(WHO_BORROWS)
 
 
+@pytest.mark.slow  # TensorFlow waits 10 s before it gives up on each allocation.
 def test_where_copies_do_not_fit_the_step_runs_as_it_does_unguarded():
     def run(contender, **limit):
         settings = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_ENABLE_ONEDNN_OPTS": "0", **limit}
