@@ -142,6 +142,7 @@ def test_the_progress_bar_ends_as_plains_does(verbose, capsys):
     train_both(small_model, train, atol=2e-4)
 
 
+@runs_out_of_data
 def test_an_error_in_the_data_comes_after_the_same_steps():
     def batches():
         yield from ((X[:4], Y[:4]) for _ in range(9))

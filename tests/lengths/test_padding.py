@@ -168,6 +168,8 @@ def test_a_hundred_lengths_take_few_compilations(body, routed):
         tf.TensorSpec([None] * batches[0][1].ndim, tf.int64),
     )
     data = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    # Beside a GPU, it is a race whether plain counts a step that finds no batch.
+    data = data.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
     def build():
         tokens = keras.Input((None,), dtype="int64")
