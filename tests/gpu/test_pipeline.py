@@ -124,3 +124,18 @@ def test_evaluate_and_predict_are_pipelined_too(looks):
         results.append([model.evaluate(x[:80], y[:80], BATCH, 0), model.predict(x, BATCH, 0)])
     assert_close(results[1], results[0], rtol=1e-3)
     assert sum(looks) > STEPS
+
+
+def test_a_bad_index_does_what_the_devices_own_kernel_does():
+    def outcome_of(function):
+        function(tf.constant([0, 1]))
+        try:
+            return function(tf.constant([0, 7])).numpy().tolist()
+        except tf.errors.InvalidArgumentError:
+            return "raises"
+
+    def step(ids):
+        return tf.gather(table, ids) * 2 + 1
+
+    table = tf.constant([1.0, 2.0, 3.0])
+    assert outcome_of(guard(step, mode="xla", verbose=0)) == outcome_of(tf.function(step))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -9,6 +11,7 @@ from keras_xla_guard._diagnose import hazards
 from keras_xla_guard._graph.evaluate import static_value
 from keras_xla_guard._graph.ir import Value
 from keras_xla_guard._rewrite.registry import Op, Site, require_constant, require_rank, rule
+from keras_xla_guard._rewrite.rules._plain import plain_result
 from keras_xla_guard._rewrite.templates import Declined, require
 
 
@@ -37,9 +40,25 @@ def _shape(x: tf.Tensor) -> tf.Tensor:
     return tf.shape(x, tf.int64)
 
 
+def _gathered_past_the_end(x: tf.Tensor) -> tf.Tensor:
+    return tf.gather(x[None], tf.cast(x, tf.int64))
+
+
+@functools.cache
+def _gathers_zeros(device_type: str) -> bool:
+    """For a bad index, a CPU raises and CUDA's kernel gives zeros. A plug-in's GPU may do either,
+    so the one in use is asked.
+    """
+    if device_type != "GPU" or not tf.config.list_logical_devices("GPU"):
+        return device_type == "GPU"
+    try:
+        return plain_result(_gathered_past_the_end, tf.float32, 1.0, device="GPU") == 0
+    except tf.errors.OpError:
+        return False
+
+
 def _check_or_zero(op: Op, result: tf.Tensor, is_valid: tf.Tensor, leading: int) -> tf.Tensor:
-    """A CPU raises for a bad index. A GPU gives zeros."""
-    if op.device_type != "GPU":
+    if not _gathers_zeros(op.device_type):
         require(is_valid)
         return result
     trailing = tf.ones([tf.rank(result) - tf.rank(is_valid) - leading], tf.int32)
@@ -53,7 +72,7 @@ def check_gather(op: Op, params: tf.Tensor, indices: tf.Tensor, *given: tf.Tenso
     axis = given[0] if given else batch_dims
     is_valid = in_range(indices, _shape(params)[axis])
     (result,) = op.keep(params, indices, *given)
-    if op.device_type != "GPU":
+    if not _gathers_zeros(op.device_type):
         return _check_or_zero(op, result, is_valid, 0)
     axis = require_constant(given[0], "its axis") if given else batch_dims
     axis = axis if axis >= 0 else axis + require_rank(params)
