@@ -205,7 +205,8 @@ def _weighed(
         return None
     delay = costs.delay(cost) if is_prepared_beside_steps(state, variant) else cost
     if variant not in search.times:
-        delay += seconds * (block_size(state) if variant.is_merged else 1)  # For its race.
+        # For its race. Single and merged steps pay the same, so that the better is due no later.
+        delay += seconds * (block_size(state) or 1)
     length = _length(state, seconds)
     if state.script_uses_xla and variant == search.first_guess and task is Task.PREPARE:
         # Unguarded, the script would compile this shape too.
